@@ -1,0 +1,76 @@
+"""The entry that `torch.compile(model, backend="fuseattn")` finds."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from .errors import logger
+from .fusion import rewrite
+from .options import OPTION_NAMES, Options
+from .passes import torch_private as private
+from .passes.shield import Shield
+
+
+class Backend:
+    """Fuses attention, then hands the graph to Inductor."""
+
+    __name__ = compiler_name = "fuseattn"
+
+    def __call__(
+        self,
+        graph: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        ours, patches = split_options(mode, options or {})
+        sites = rewrite(graph, example_inputs, ours)
+        earlier = patches.get("joint_custom_pre_pass", private.inductor_setting("joint_custom_pre_pass"))
+        patches["joint_custom_pre_pass"] = Shield(earlier, _source_hash())
+        compiled = private.compile_with_inductor(graph, example_inputs, patches)
+        for site in sites:  # only now, since Dynamo may abandon a trace while Inductor is at work
+            logger.log(logging.INFO, "%s", site)
+        return compiled
+
+    def reset(self) -> None:
+        private.reset_cuda_graphs()
+
+
+def split_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Ours, and the patches to Inductor's configuration. torch takes a mode or options, so options may hold a mode."""
+    options = {str(name).replace("-", "_"): value for name, value in options.items()}
+    mode = options.pop("mode", mode)
+    ours = Options(**{name: options.pop(name) for name in OPTION_NAMES if name in options})
+    if mode is not None and mode not in (modes := list(private.inductor_mode_options(None))):
+        raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(modes)}")
+    inductors = sorted(private.inductor_options()) if options else []
+    for name in options.keys() - set(inductors):
+        close = difflib.get_close_matches(name, ["mode", *OPTION_NAMES, *inductors], n=1)
+        raise ValueError(
+            f"unknown option {name!r}{f' (did you mean {close[0]!r}?)' if close else ''}. "
+            f"fuseattn's options are mode, {', '.join(OPTION_NAMES)}. "
+            f"Inductor's are {', '.join(option for option in inductors if not option.startswith('_'))}"
+        )
+    patches = private.inductor_mode_options(mode) if mode else {}
+    return ours, {**patches, **(private.validate_inductor_options(options) if options else {})}
+
+
+@functools.cache
+def _source_hash() -> bytes:
+    """Joins Inductor's cache keys, so that nothing compiled by another version of this package is reused."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+backend = Backend()

@@ -1,0 +1,79 @@
+"""The plans that fit a GPU's registers and shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .gpus import Gpu
+from .problem import Plan, Problem, ceil_div, head_chunks, power_of_two
+
+MAX_SPLITS = 128
+_RESERVED_BYTES = 2048  # barriers, alignment and reductions
+
+
+def shared_bytes(plan: Plan, problem: Problem) -> int:
+    if plan.kernel == "hopper":
+        key_width, value_chunks = sum(head_chunks(problem.key_size)), head_chunks(problem.value_size)
+        staged = sum(min(chunk, plan.store_columns) for chunk in value_chunks)
+        rows = plan.rows * (plan.q_stages * key_width + staged)
+        return 2 * (rows + plan.stages * plan.keys * (key_width + sum(value_chunks))) + _RESERVED_BYTES
+    key_width, value_width = power_of_two(problem.key_size), power_of_two(problem.value_size)
+    buffered = plan.stages * plan.keys * (key_width + value_width) + plan.rows * (key_width + plan.keys)
+    loaded = plan.stages * plan.rows * plan.keys * 4 if problem.heavy_score else 0
+    return buffered * problem.itemsize + loaded + _RESERVED_BYTES
+
+
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+    for plan in (*_hopper(problem, gpu), *_portable(problem), *_decode(problem, gpu)):
+        if shared_bytes(plan, problem) <= gpu.shared_bytes and _follows_schedule(plan, problem):
+            yield plan
+
+
+def _follows_schedule(plan: Plan, problem: Problem) -> bool:
+    if problem.schedule_tile is None:
+        return True
+    rows, keys = problem.schedule_tile
+    return keys % plan.keys == 0 and (problem.queries <= rows or (plan.packed == 1 and rows % plan.rows == 0))
+
+
+def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+    if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma:
+        return
+    key_width, value_width = sum(head_chunks(problem.key_size)), sum(head_chunks(problem.value_size))
+    for warpgroups, registers in ((2, 232), (3, 160)):
+        for keys in (128, 64):
+            # A thread holds the result, a tile of scores and the last tile's weights, beside some addresses.
+            needed = value_width // 2 + keys // 2 + keys // 4 + 28 + (keys // 2 if problem.heavy_score else 0)
+            if needed > registers:
+                continue
+            base = Plan("hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2, ping_pong=True)
+            roomy = needed + key_width // 4 <= registers
+            buffering = [replace(base, q_in_registers=True)] if roomy else [replace(base, q_stages=2), base]
+            fitting = (replace(plan, store_columns=columns) for plan in buffering for columns in (256, 128, 64))
+            yield from [plan for plan in fitting if shared_bytes(plan, problem) <= gpu.shared_bytes][:1]
+
+
+def _portable(problem: Problem) -> Iterator[Plan]:
+    width = power_of_two(problem.value_size)
+    if problem.itemsize == 2:
+        tiles = [(128, 64, 8 if width > 64 else 4), (64, 64, 4), (64, 32, 4)] if width <= 128 else [(64, 32, 8)]
+    else:
+        tiles = [(64, 32, 4 if width <= 64 else 8)] if width <= 128 else []
+    for rows, keys, warps in (*tiles, (32, 32, 4), (16, 16, 4)):
+        for stages in (3, 2):
+            yield Plan("portable", rows, keys, warps, stages)
+
+
+def _decode(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+    width = power_of_two(max(problem.key_size, problem.value_size))
+    most_rows = 64 if width * problem.itemsize <= 256 else 32 if width * problem.itemsize <= 512 else 16
+    for packed in dict.fromkeys((problem.group if problem.packable else 1, 1)):
+        rows = min(power_of_two(packed * problem.queries), most_rows)
+        programs = problem.heads * (problem.group // packed) * ceil_div(packed * problem.queries, rows)
+        for keys in (128, 64, 32, 16) if problem.itemsize == 2 else (32, 16):
+            most = min(MAX_SPLITS, ceil_div(problem.keys, keys))
+            counts = {1, *(waves * gpu.multiprocessors // programs for waves in (1, 2, 3, 4))}
+            for splits in sorted({max(1, min(count, most)) for count in counts}):
+                for stages in (3, 2):
+                    yield Plan("decode", rows, keys, 4, stages, splits, packed)

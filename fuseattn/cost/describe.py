@@ -1,0 +1,58 @@
+"""What the roofline needs to know about a spec."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from ..ir.evaluate import fold
+from ..ir.expr import walk
+from ..ir.masks import find_mask
+from ..ir.spec import Spec
+from ..ir.table import OPS
+from ..ir.tiles import key_ranges
+from .problem import Problem
+
+_SAMPLES = 16
+
+
+def describe(spec: Spec, q_shape: Sequence[int], v_shape: Sequence[int], itemsize: int, scalars: Sequence[int]) -> Problem:
+    return _describe(spec, tuple(q_shape), tuple(v_shape), itemsize, tuple(scalars))
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe(
+    spec: Spec, q_shape: tuple[int, ...], v_shape: tuple[int, ...], itemsize: int, scalars: tuple[int, ...]
+) -> Problem:
+    batch, heads, group, queries, key_size = q_shape
+    keys, value_size = v_shape[3:]
+    mask = find_mask(spec.score)
+    keyed = [expr for expr in walk(spec.score) if expr.reads & {"key", "score"}]
+    return Problem(
+        batch * heads,
+        group,
+        queries,
+        keys,
+        key_size,
+        value_size,
+        itemsize,
+        density=_density(spec, queries, keys, scalars),
+        packable=not any("group" in expr.reads for expr in mask.roots),
+        heavy_score=any(
+            (expr.op == "load" and "query" in expr.reads) or (expr.op in OPS and OPS[expr.op].costly) for expr in keyed
+        ),
+    )
+
+
+def _density(spec: Spec, queries: int, keys: int, scalars: Sequence[int]) -> float:
+    """The share of keys that a sample of queries visits. What depends on data counts as visited."""
+    start, stop = key_ranges(find_mask(spec.score)).visit
+    if any(expr.op == "load" or expr.dtype.is_float for expr in walk(start, stop)):
+        return 1.0
+    leaves = {"batch": 0, "head": 0, "group": 0, "queries": queries, "keys": keys}
+    rows = {(2 * n + 1) * queries // (2 * _SAMPLES) for n in range(_SAMPLES)}
+    visited = 0
+    for row in rows:
+        first, last = (fold(end, leaves | {"first_query": row, "last_query": row}, scalars) for end in (start, stop))
+        visited += max(1, last - first)
+    return visited / len(rows) / keys

@@ -1,0 +1,71 @@
+"""The sizes of one attention, and a way to run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+def ceil_div(top: int, bottom: int) -> int:
+    return (top + bottom - 1) // bottom
+
+
+def power_of_two(size: int, least: int = 16) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def head_chunks(size: int) -> tuple[int, ...]:
+    """A head size as the one or two powers of two, 16 or more, that cover it most closely."""
+    whole = power_of_two(size)
+    rest = power_of_two(size - whole // 2)
+    return (whole // 2, rest) if rest < whole // 2 else (whole,)
+
+
+@dataclass(frozen=True)
+class Problem:
+    heads: int  # of keys and values, over the whole batch
+    group: int  # query heads that share each of them
+    queries: int
+    keys: int
+    key_size: int
+    value_size: int
+    itemsize: int
+    density: float = 1.0  # the share of the scores that the mask leaves to compute
+    packable: bool = True  # whether a group's heads share a mask, and so can share a tile
+    tma: bool = True  # whether the operands' layouts suit Hopper's copy engine
+    heavy_score: bool = False  # whether the score loads from memory or calls a special function
+    schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
+
+    @property
+    def flops(self) -> float:
+        rows = self.heads * self.group * self.queries
+        return 2 * rows * self.keys * self.density * (self.key_size + self.value_size)
+
+    @property
+    def query_bytes(self) -> int:
+        """Of the queries and the result."""
+        return self.heads * self.group * self.queries * (self.key_size + self.value_size) * self.itemsize
+
+    @property
+    def key_bytes(self) -> int:
+        """Of the keys and the values."""
+        return self.heads * self.keys * (self.key_size + self.value_size) * self.itemsize
+
+
+@dataclass(frozen=True)
+class Plan:
+    kernel: str  # "hopper", "portable" or "decode"
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    splits: int = 1
+    packed: int = 1  # query heads in one tile
+    # Hopper only:
+    q_stages: int = 1
+    q_in_registers: bool = False
+    ping_pong: bool = False
+    store_columns: int = 256
+
+    @property
+    def variant(self) -> str:
+        return "decode" if self.kernel == "decode" else "prefill"

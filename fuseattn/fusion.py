@@ -1,0 +1,60 @@
+"""The pass on its own, for graphs from FX or `torch.export`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from . import ops  # noqa: F401  (registers the operators)
+from .errors import DeclinedError
+from .kernels.devices import gpu_of, runs_kernels
+from .options import Options
+from .passes import pipeline
+from .passes.torch_private import pytree
+from .report.sites import Report, Site
+
+
+def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> list[Site]:
+    sites = pipeline.rewrite(module, inputs, options, pipeline.Hardware(gpu_of, runs_kernels))
+    if options.strict and (declined := [site for site in sites if not site.fused]):
+        raise DeclinedError("\n".join(["strict mode, and attention was left unfused:", *map(str, declined)]))
+    return sites
+
+
+def fuse(
+    graph_module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    variant: str | None = None,
+    strict: bool = False,
+    take_over_sdpa: bool = True,
+) -> tuple[fx.GraphModule, Report]:
+    """Returns a copy of the module with its attention fused, and the report. The copy shares the parameters.
+
+    The copy is specific to the inputs' shapes, except for the sizes that `torch.export` was told are dynamic.
+    """
+    if not isinstance(graph_module, fx.GraphModule):
+        raise TypeError(
+            f"fuse takes a torch.fx.GraphModule, not {type(graph_module).__name__}; "
+            "get one from torch.export.export(model, args).module()"
+        )
+    options = Options(variant, strict, take_over_sdpa)
+    fused = _copy_of(graph_module)
+    sites = rewrite(fused, _graph_inputs(fused, example_inputs), options)
+    return fused, Report(sites)
+
+
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    return copy.deepcopy(module, shared)
+
+
+def _graph_inputs(module: fx.GraphModule, example_inputs: Sequence[Any]) -> list[Any]:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    inputs = list(example_inputs) if len(example_inputs) == len(placeholders) else pytree.tree_leaves(example_inputs)
+    if len(inputs) != len(placeholders):
+        raise ValueError(f"the graph takes {len(placeholders)} inputs, but {len(inputs)} examples were given")
+    return inputs

@@ -1,0 +1,1 @@
+"""What a site means. This package imports no other part of fuseattn."""

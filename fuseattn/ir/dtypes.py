@@ -1,0 +1,79 @@
+"""The types of the expression language.
+
+Every float is held as float32; a narrower type on a node means that its result is rounded to that type.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+import struct
+
+import torch
+
+Number = bool | int | float
+Interval = tuple[Number, Number]
+
+
+class DType(enum.Enum):
+    BOOL = "bool"
+    INT32 = "i32"
+    INT64 = "i64"
+    FLOAT16 = "f16"
+    BFLOAT16 = "bf16"
+    FLOAT32 = "f32"
+
+    @property
+    def is_float(self) -> bool:
+        return self in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+
+    @property
+    def is_int(self) -> bool:
+        return self in (DType.INT32, DType.INT64)
+
+    @property
+    def is_half(self) -> bool:
+        return self in (DType.FLOAT16, DType.BFLOAT16)
+
+    @property
+    def limits(self) -> Interval:
+        if self.is_float:
+            return -math.inf, math.inf
+        if self is DType.BOOL:
+            return False, True
+        half = 2**31 if self is DType.INT32 else 2**63
+        return -half, half - 1
+
+    def convert(self, number: Number) -> Number:
+        """Round or wrap a Python number as a tensor of this type would."""
+        if self is DType.BOOL:
+            return bool(number)
+        if self.is_int:
+            low = int(self.limits[0])
+            return (int(number) - low) % (-2 * low) + low
+        single = _round_trip("f", float(number))
+        if self is DType.FLOAT16:
+            return _round_trip("e", single)
+        if self is DType.BFLOAT16 and math.isfinite(single):
+            (bits,) = struct.unpack("<I", struct.pack("<f", single))
+            nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+            return struct.unpack("<f", struct.pack("<I", nearest_even))[0]
+        return single
+
+
+def _round_trip(code: str, number: float) -> float:
+    try:
+        return struct.unpack("<" + code, struct.pack("<" + code, number))[0]
+    except OverflowError:
+        return math.copysign(math.inf, number)
+
+
+TORCH_DTYPES = {
+    DType.BOOL: torch.bool,
+    DType.INT32: torch.int32,
+    DType.INT64: torch.int64,
+    DType.FLOAT16: torch.float16,
+    DType.BFLOAT16: torch.bfloat16,
+    DType.FLOAT32: torch.float32,
+}
+FROM_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}

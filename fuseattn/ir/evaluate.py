@@ -1,0 +1,63 @@
+"""The reference meaning of an expression, on tensors that broadcast against each other."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .dtypes import TORCH_DTYPES, DType
+from .expr import Expr, walk
+from .table import OPS
+
+
+@dataclass(frozen=True)
+class Captured:
+    """What the slots of a spec's loads and scalars refer to."""
+
+    tensors: Sequence[Tensor] = ()
+    scalars: Sequence[int] = ()
+
+
+def evaluate(root: Expr, leaves: Mapping[str, Tensor], captured: Captured, device: torch.device) -> Tensor:
+    """Floats come back as float32 and integers as int64."""
+    order = walk(root)
+    uses = Counter(arg for expr in order for arg in expr.args)
+    values: dict[Expr, Tensor] = {}
+    for expr in order:
+        args = [values[arg] for arg in expr.args]
+        if expr.op in ("const", "scalar"):
+            number = expr.value if expr.is_const else captured.scalars[expr.value[0]]
+            value = torch.full((), number, dtype=TORCH_DTYPES[expr.dtype], device=device)
+        elif expr.op == "load":
+            # A 0-d index would be read on the host.
+            value = captured.tensors[expr.value][tuple(at if at.dim() else at[None] for at in args)]
+        else:
+            value = OPS[expr.op].evaluate(*args) if args else leaves[expr.op]
+        values[expr] = _held(value, expr.dtype)
+        for arg in expr.args:
+            uses[arg] -= 1
+            if not uses[arg]:
+                del values[arg]
+    return values[root]
+
+
+def _held(value: Tensor, dtype: DType) -> Tensor:
+    rounded = value.to(TORCH_DTYPES[dtype])
+    return rounded.float() if dtype.is_float else rounded.long() if dtype.is_int else rounded
+
+
+def fold(root: Expr, leaves: Mapping[str, int], scalars: Sequence[int]) -> int:
+    """An integer expression of integers, with no loads, in plain Python."""
+    values: dict[Expr, int] = {}
+    for expr in walk(root):
+        if expr.args:
+            values[expr] = OPS[expr.op].fold(*(values[arg] for arg in expr.args))
+        elif expr.op == "scalar":
+            values[expr] = scalars[expr.value[0]]
+        else:
+            values[expr] = expr.value if expr.is_const else leaves[expr.op]
+    return values[root]

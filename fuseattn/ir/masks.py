@@ -1,0 +1,126 @@
+"""Finds the mask inside a score expression, and the factor that can join the exponent's own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from .build import all_of, apply, negate, substitute, where
+from .dtypes import DType, Interval
+from .expr import SCORE, TRUE, Expr, const, find, walk
+from .table import OPS
+
+# A finite constant at or below this hides a key, provided that the row has a visible one.
+HIDDEN = -(2.0**29)
+HIDDEN_IN_FLOAT16 = -60000.0
+_FLOAT16_MIN = const(-65504.0)
+
+
+@dataclass(frozen=True)
+class Mask:
+    keep: Expr  # false where a key has no weight, unless its whole row is hidden
+    full: Expr  # true where the mask leaves the score as it is
+    # With a finite mask, a row that hides every key averages them all. Skipping is then right only for rows with
+    # a key that satisfies `anchor`. None for a mask of -inf, which needs no such key.
+    anchor: Expr | None
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return (self.keep, self.full) if self.anchor is None else (self.keep, self.full, self.anchor)
+
+
+def find_mask(score: Expr) -> Mask:
+    return _separate(score)[0]
+
+
+def without_mask(score: Expr) -> Expr:
+    """The score wherever its mask's `full` holds."""
+    return _separate(score)[1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _separate(score: Expr) -> tuple[Mask, Expr]:
+    in_float16 = any(expr.dtype is DType.FLOAT16 or expr is _FLOAT16_MIN for expr in walk(score))
+    keep, unmasked, ceilings = TRUE, score, []
+    threshold = HIDDEN_IN_FLOAT16 if in_float16 else HIDDEN
+    while found := _hiding_condition(unmasked, threshold):
+        visible, unmasked, ceiling = found
+        keep = all_of(keep, visible)
+        ceilings.append(ceiling)
+    full = keep
+    offset = substitute(unmasked, {SCORE: const(0.0)})
+    # What is added from memory may be a mask too. A matrix for each head is taken for a bias, not worth a scan.
+    for term in _addends(unmasked):
+        if _may_be_loaded_mask(term):
+            keep = all_of(keep, negate(apply("le", term, threshold)))
+            full = all_of(full, apply("eq", term, 0.0))
+            unmasked = _without_addend(unmasked, term)
+            ceilings.append(threshold)
+    if all(ceiling == -math.inf for ceiling in ceilings):
+        return Mask(keep, full, None), unmasked
+    if offset.bounds[0] > threshold / 4:
+        return Mask(keep, full, keep), unmasked
+    return Mask(keep, full, all_of(keep, apply("lt", threshold / 4, offset))), unmasked
+
+
+def _hiding_condition(score: Expr, threshold: float) -> tuple[Expr, Expr, float] | None:
+    """A condition that visible keys meet, the score given that, and the most that a hidden key can score."""
+    for choice in reversed(find(score, lambda expr: expr.op == "where" and "score" not in expr.args[0].reads)):
+        condition = choice.args[0]
+        for hidden_when in (False, True):
+            ceiling = _ceiling(substitute(score, {condition: const(hidden_when)}))
+            if ceiling <= threshold:
+                visible = negate(condition) if hidden_when else condition
+                return visible, substitute(score, {condition: const(not hidden_when)}), ceiling
+    return None
+
+
+def _ceiling(score: Expr) -> float:
+    """An upper bound, taking dot products and loaded floats to be small beside a mask's constant."""
+    bounds: dict[Expr, Interval] = {}
+    for expr in walk(score):
+        if expr is SCORE or (expr.op == "load" and expr.dtype.is_float):
+            bounds[expr] = (-1.0, 1.0)
+        elif expr.op in OPS:
+            bounds[expr] = OPS[expr.op].interval(expr.dtype, [bounds[arg] for arg in expr.args])
+        else:
+            bounds[expr] = expr.bounds
+    return bounds[score][1]
+
+
+def _addends(expr: Expr) -> list[Expr]:
+    return [term for arg in expr.args for term in _addends(arg)] if expr.op == "add" else [expr]
+
+
+def _without_addend(expr: Expr, term: Expr) -> Expr:
+    if expr is term:
+        return const(0.0)
+    if expr.op != "add":
+        return expr
+    return apply("add", *(_without_addend(arg, term) for arg in expr.args), dtype=expr.dtype)
+
+
+def _may_be_loaded_mask(term: Expr) -> bool:
+    loads = find(term, lambda expr: expr.op == "load" and "key" in expr.reads)
+    matrix_per_head = "query" in term.reads and bool(term.reads & {"head", "group"})
+    return bool(loads) and term.bounds[0] == -math.inf and "score" not in term.reads and not matrix_per_head
+
+
+def split_scale(score: Expr) -> tuple[Expr, float] | None:
+    """`score` as an expression times a positive constant, where multiplying that by log2(e) is safe.
+
+    It is not where a finite mask may lie in the score: `finfo.min` overflows, and -1e9 rounds away the difference
+    from the row's maximum.
+    """
+    if score.op == "where" and "score" not in score.args[0].reads:
+        condition, chosen, other = score.args
+        hidden = const(-math.inf)
+        if hidden in (chosen, other) and (inner := split_scale(other if chosen is hidden else chosen)):
+            branches = (hidden, inner[0]) if chosen is hidden else (inner[0], hidden)
+            return where(condition, *branches), inner[1]
+    if score.op == "mul" and score.args[1].is_const and 0 < score.args[1].value < math.inf:
+        inner = split_scale(score.args[0])
+        return inner and (inner[0], inner[1] * score.args[1].value)
+    moderate = score is SCORE or max(map(abs, score.bounds)) < 2**16
+    return (score, 1.0) if moderate else None

@@ -1,0 +1,72 @@
+"""Evaluates a call with torch operators, a block of queries at a time, in memory linear in the lengths."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from ..ir.evaluate import evaluate
+from ..ir.masks import find_mask
+from ..ir.tiles import key_ranges
+from .call import Call
+
+_BLOCK_SCORES = {"cpu": 2**19}  # to stay in a core's cache
+_BLOCK_SCORES_ELSEWHERE = 2**24
+_BLOCK_QUERIES = 128
+
+
+def run(call: Call) -> None:
+    room = max(1, _BLOCK_SCORES.get(call.q.device.type, _BLOCK_SCORES_ELSEWHERE) // call.k.shape[3])
+    rows = min(call.q.shape[3], _BLOCK_QUERIES, max(room, 16))
+    steps = [rows]
+    room = max(1, room // rows)
+    for size in reversed(call.q.shape[:3]):
+        steps.insert(0, min(size, room))
+        room //= steps[0]
+    cuts = [[slice(at, min(at + step, size)) for at in range(0, size, step)] for size, step in zip(call.q.shape, steps, strict=False)]
+    with torch.autocast(call.q.device.type, enabled=False):
+        for batch, head in itertools.product(*cuts[:2]):
+            k, v = call.k[batch, head, 0].float(), call.v[batch, head, 0].float()
+            for group, query in itertools.product(*cuts[2:]):
+                _run_block(call, (batch, head, group, query), k, v)
+
+
+def _run_block(call: Call, block: tuple[slice, ...], k: Tensor, v: Tensor) -> None:
+    device = call.q.device
+    names = ("batch", "head", "group", "query")
+    leaves = {name: _along(axis, cut, device) for axis, (name, cut) in enumerate(zip(names, block, strict=True))}
+    visited = _visited_keys(call, block[3], leaves)
+    q = call.q[block].float()
+    dots = (q.flatten(2, 3) @ k[:, :, visited].mT).unflatten(2, q.shape[2:4])
+    scores = evaluate(call.spec.score, leaves | {"key": _along(4, visited, device), "score": dots}, call.captured, device)
+    scores = scores.expand_as(dots)
+    row_max = scores.amax(-1, keepdim=True)
+    weights = (scores - row_max.masked_fill(row_max == -math.inf, 0.0)).exp_()
+    leaves |= {
+        "row_max": row_max,
+        "row_sum": weights.sum(-1, keepdim=True),
+        "weighted": (weights.flatten(2, 3) @ v[:, :, visited]).unflatten(2, q.shape[2:4]),
+        "feature": _along(4, slice(0, v.shape[-1]), device),
+    }
+    call.out[block] = evaluate(call.spec.output, leaves, call.captured, device)
+    for n, expr in enumerate(call.spec.row_outputs):
+        call.row_out[(*block, slice(n, n + 1))] = evaluate(expr, leaves, call.captured, device)
+
+
+def _along(axis: int, cut: slice, device: torch.device) -> Tensor:
+    return torch.arange(cut.start, cut.stop, device=device).view([-1 if n == axis else 1 for n in range(5)])
+
+
+def _visited_keys(call: Call, queries: slice, leaves: dict[str, Tensor]) -> slice:
+    keys = call.k.shape[3]
+    if call.q.device.type != "cpu":
+        return slice(0, keys)  # reading a bound would synchronise
+    sizes = {"first_query": queries.start, "last_query": queries.stop - 1, "queries": call.q.shape[3], "keys": keys}
+    leaves = leaves | {name: torch.tensor(size) for name, size in sizes.items()}
+    visit = key_ranges(find_mask(call.spec.score)).visit
+    starts, stops = (evaluate(end, leaves, call.captured, call.q.device) for end in visit)
+    start = min(int(starts.min()), keys - 1)
+    return slice(start, max(int(stops.max()), start + 1))

@@ -1,0 +1,55 @@
+"""Which device runs kernels, and what the cost model knows of it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+
+import torch
+
+from ..cost.gpus import DEFAULT_GPU, DeviceProperties, Gpu, identify
+
+# Triton too reads this once, as it is imported.
+INTERPRETING = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+_kernels_allowed = contextvars.ContextVar("kernels_allowed", default=True)
+
+
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    token = _kernels_allowed.set(False)
+    try:
+        yield
+    finally:
+        _kernels_allowed.reset(token)
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Whether tensors on this device go to Triton. Others are evaluated in blocks."""
+    return _kernels_allowed.get() and _has_kernels(device)
+
+
+@functools.cache
+def _has_kernels(device: torch.device) -> bool:
+    if importlib.util.find_spec("triton") is None:
+        return False
+    if device.type == "cuda":
+        return torch.version.hip is None and gpu_of(device).capability >= (8, 0)
+    return device.type == "cpu" and INTERPRETING
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return DEFAULT_GPU
+    found = torch.cuda.get_device_properties(device)
+    # Two transfers a clock, which is given in kHz, over a bus whose width is given in bits.
+    bandwidth = 2e3 * getattr(found, "memory_clock_rate", 0) * getattr(found, "memory_bus_width", 0) / 8
+    shared_bytes = getattr(found, "shared_memory_per_block_optin", 48 * 1024)
+    capability = (found.major, found.minor)
+    return identify(
+        DeviceProperties(found.name, capability, found.multi_processor_count, found.L2_cache_size, shared_bytes, bandwidth)
+    )

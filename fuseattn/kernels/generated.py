@@ -1,0 +1,100 @@
+"""Turns generated source into Triton functions, bundled so that a kernel takes them as one constexpr."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import types
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..ir.evaluate import Captured
+from ..ir.masks import Mask
+from ..ir.spec import Spec
+from . import helpers
+from .source import Signature, schedule_source, site_source
+
+INTERPRETING: bool = helpers.INTERPRETING.value
+math: Any
+if INTERPRETING:
+    from .interpreter import Math
+
+    math = Math()
+else:
+    from triton.language.extra.cuda import libdevice as math
+
+
+class Generated:
+    """A namespace of device functions and constants. Triton keys its caches on the `repr`."""
+
+    def __init__(self, source: str, **facts: Any) -> None:
+        self.source = source
+        name = f"fuseattn_generated_{_digest(source)}"
+        filename = f"<{name}>"
+        # Triton reads a function's source back. With no modification time, the entry survives checkcache().
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        scope: dict[str, Any] = {"__name__": name, "tl": tl, "helpers": helpers, "math": math}
+        exec(compile(source, filename, "exec"), scope)
+        functions = {key: triton.jit(value) for key, value in scope.items() if isinstance(value, types.FunctionType)}
+        vars(self).update(functions, **facts)
+        keys = [] if INTERPRETING else [function.cache_key for function in functions.values()]
+        self._name = f"site_{_digest(repr((source, keys, facts)))}"
+
+    def __repr__(self) -> str:
+        return self._name
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class _Constants:
+    def __init__(self, fields: Any) -> None:
+        vars(self).update({name: tl.constexpr(value) for name, value in vars(fields).items()})
+        self._name = repr(fields)
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+@functools.cache
+def constants(fields: Hashable) -> Any:
+    """A frozen dataclass as one constexpr argument, whose attributes are constexpr too."""
+    return _Constants(fields)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+_generated = functools.cache(Generated)  # specs that differ only in their static sizes often print alike
+
+
+@functools.lru_cache(maxsize=1024)
+def site_functions(spec: Spec, signature: Signature, half: bool) -> Generated:
+    source = site_source(spec, signature, half)
+    return _generated(
+        source.text,
+        masked_scale=source.masked_scale,
+        unmasked_scale=source.unmasked_scale,
+        has_row_outputs=bool(spec.row_outputs),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def schedule_functions(mask: Mask, signature: Signature) -> Generated:
+    source, scans_tiles = schedule_source(mask, signature)
+    return _generated(source, needs_anchor=mask.anchor is not None, scans_tiles=scans_tiles)
+
+
+def flatten(sizes: Sequence[int], captured: Captured) -> tuple[Signature, tuple[Tensor | int, ...]]:
+    """The `captured` argument of generated functions, and its description."""
+    flat: list[Tensor | int] = [*sizes, *captured.scalars]
+    for tensor in captured.tensors:
+        flat += [tensor, *tensor.stride()]
+    return Signature(len(captured.scalars), tuple(tensor.dim() for tensor in captured.tensors)), tuple(flat)

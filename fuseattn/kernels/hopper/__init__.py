@@ -1,0 +1,1 @@
+"""The prefill kernel for sm_90, in Triton's Gluon dialect."""

@@ -1,0 +1,73 @@
+"""The loading warp: it claims work items, posts them to the computing warpgroups and streams their tiles by TMA.
+
+An item is (batch, head, group, first query, walk...). One with an empty walk says that the work is done.
+"""
+
+import triton.language as tl
+
+from ..walk import key_start, plan_walk
+from .gluon import gl, jit, mbarrier
+from .pipeline import ROWS, await_free, fetch, lap_of, mailbox, post, slot_of
+
+_CLAIM_AHEAD = gl.constexpr(4)  # tiles: early enough to hide the latency, late enough to balance the load
+
+
+@jit
+def _item(position: gl.tensor, work: gl.tuple, site: gl.constexpr, tiles: gl.constexpr) -> gl.tuple:
+    """Heads are taken in sections whose keys fit the L2 cache together. Within one, the last queries go first."""
+    order, captured, schedule = work
+    items, heads, groups, query_tiles, section_heads, last_section, last_heads = order
+    position = gl.minimum(position, items - 1)
+    section = gl.minimum(position // (section_heads * query_tiles), last_section)
+    within = position - section * section_heads * query_tiles
+    size = gl.where(section == last_section, last_heads, section_heads)
+    owner = section * section_heads + within % size
+    at = (owner // groups // heads, owner // groups % heads, owner % groups)
+    first = (query_tiles - 1 - within // size) * tiles.rows
+    last = gl.minimum(first + tiles.rows, captured[0]) - 1
+    return at + (first,) + plan_walk(at, first, last, captured, schedule, site, tiles)
+
+
+@jit
+def _fetch_keys(ring: gl.tuple, descriptors: gl.tuple, count: gl.tensor, corner: gl.tuple, tiles: gl.constexpr) -> None:
+    await_free(ring, slot_of(count, tiles.stages), lap_of(count, tiles.stages))
+    fetch(ring, descriptors, slot_of(count, tiles.stages), (corner[0], corner[1], count * 0), corner[2])
+
+
+@jit
+def load(memory: gl.tuple, captured: gl.tuple, schedule: gl.tuple, site: gl.constexpr, tiles: gl.constexpr) -> None:
+    descriptors, rings, mail, claimed, order = memory
+    q, k, v = descriptors
+    q_ring, k_ring, v_ring = rings
+    position = gl.program_id(0)
+    count, turn = 0, 0
+    # V trails K by one tile, as its use does, so that waiting for a free V buffer never holds up a K.
+    trailing = (count, count, count)
+    while position < order[0]:
+        item = _item(position, (order, captured, schedule), site, tiles)
+        for step in range(item[5]):
+            corner = (item[0], item[1], key_start(step, item[4:], schedule, tiles))
+            _fetch_keys(k_ring, k, count, corner, tiles)
+            if step == 0:
+                for w in gl.static_range(tiles.warpgroups):
+                    slot = slot_of(turn, tiles.q_stages) * tiles.warpgroups + w
+                    await_free(q_ring, slot, lap_of(turn, tiles.q_stages))
+                    post(mailbox(mail, turn, w), item[:3] + (item[3] + w * ROWS,) + item[4:])
+                    fetch(q_ring, q, slot, item[:3], item[3] + w * ROWS)
+            if count > 0:
+                _fetch_keys(v_ring, v, count - 1, trailing, tiles)
+            if tiles.claim_work:  # noqa: SIM102
+                if step == gl.maximum(item[5] - _CLAIM_AHEAD, 0):
+                    tl.extra.cuda.gdc_wait()  # for the kernel that zeroes the counter
+                    position = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
+            trailing = corner
+            count += 1
+        if not tiles.claim_work:
+            position += gl.num_programs(0)
+        turn += 1
+    _fetch_keys(v_ring, v, count - 1, trailing, tiles)
+    for w in gl.static_range(tiles.warpgroups):
+        last_slot = slot_of(turn, tiles.q_stages) * tiles.warpgroups + w
+        await_free(q_ring, last_slot, lap_of(turn, tiles.q_stages))
+        post(mailbox(mail, turn, w), ())
+        mbarrier.arrive(q_ring[1].index(last_slot))

@@ -1,0 +1,41 @@
+"""What Triton's interpreter lacks. Imported only under TRITON_INTERPRET=1."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+class Math:
+    """Stands in for libdevice, by way of torch's function of the same name."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        function = getattr(torch, {"rint": "round"}.get(name, name))
+
+        def call(*args: Any) -> Any:
+            data = function(*(torch.tensor(x.handle.data) if isinstance(x, tl.tensor) else x for x in args)).numpy()
+            scalars = not any(isinstance(x, tl.tensor) and x.shape for x in args)
+            kind = tl.float32 if scalars else tl.block_type(tl.float32, list(data.shape))
+            return tl.tensor(interpreter.TensorHandle(data, tl.float32), kind)
+
+        return call
+
+
+def _allow_runtime_loop_bounds() -> None:
+    """Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patched(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patched
+
+
+_allow_runtime_loop_bounds()

@@ -1,0 +1,198 @@
+"""Tiled prefill and split-K decode in plain Triton, for any GPU, stride, type and head size.
+
+An operand is (pointer, strides...), and `grid` is (heads, group, query tiles) for one batch entry.
+"""
+
+import triton
+import triton.language as tl
+
+from .softmax import LOG2_E, LOWEST, softmax_step, true_max
+from .walk import key_start, plan_walk
+
+
+@triton.jit
+def _rows_of(operand: tl.tuple, at: tl.tuple, position: tl.tensor, feature: tl.tensor) -> tl.tensor:
+    """Pointers to a tile of a five-dimensional operand."""
+    pointer = operand[0] + (at[0].to(tl.int64) * operand[1] + at[1].to(tl.int64) * operand[2])
+    pointer += at[2].to(tl.int64) * operand[3] + position.to(tl.int64) * operand[4]
+    return pointer + feature.to(tl.int64) * operand[5]
+
+
+@triton.jit
+def _load_keys(pointers: tl.tensor, valid: tl.tensor, SIZE: tl.constexpr, GUARD: tl.constexpr) -> tl.tensor:
+    in_head = tl.arange(0, pointers.shape[1])[None, :] < SIZE
+    if GUARD:
+        tile = tl.load(pointers, valid[:, None] & in_head, 0.0)
+    elif pointers.shape[1] != SIZE:
+        tile = tl.load(pointers, in_head, 0.0)
+    else:
+        tile = tl.load(pointers)
+    return tile
+
+
+@triton.jit
+def _sweep(
+    state: tl.tuple,
+    operands: tl.tuple,
+    steps: tl.tuple,
+    walk: tl.tuple,
+    at: tl.tuple,
+    query: tl.tensor,
+    captured: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    weighted, row_max, row_sum = state
+    q, k, v, schedule = operands
+    offsets = tl.arange(0, tiles.keys)
+    shared = (at[0], at[1], at[1] * 0)
+    k_first = _rows_of(k, shared, offsets[:, None], tl.arange(0, tiles.key_width)[None, :])
+    v_first = _rows_of(v, shared, offsets[:, None], tl.arange(0, tiles.value_width)[None, :])
+    guard: tl.constexpr = MASKED and tiles.ragged
+    for step in range(steps[0], steps[1]):
+        start = key_start(step, walk, schedule, tiles)
+        key = start + offsets
+        k_tile = _load_keys(k_first + start.to(tl.int64) * k[4], key < captured[1], tiles.key_size, guard)
+        dots = tl.dot(q, tl.trans(k_tile), input_precision=tiles.precision)
+        weights, decay, row_max = softmax_step(dots, row_max, at, query, key, captured, site, tiles, MASKED)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
+        v_tile = _load_keys(v_first + start.to(tl.int64) * v[4], key < captured[1], tiles.value_size, guard)
+        weights = weights.to(v_tile.dtype)
+        weighted = tl.dot(weights, v_tile, weighted * decay[:, None], input_precision=tiles.precision)
+    return weighted, row_max, row_sum
+
+
+@triton.jit
+def _begin(q: tl.tuple, at: tl.tuple, query: tl.tensor, captured: tl.tuple, tiles: tl.constexpr) -> tl.tuple:
+    feature = tl.arange(0, tiles.key_width)[None, :]
+    valid = (query[:, None] < captured[0]) & (feature < tiles.key_size)
+    state = (
+        tl.zeros([tiles.rows, tiles.value_width], tl.float32),
+        tl.full([tiles.rows], LOWEST, tl.float32),
+        tl.zeros([tiles.rows], tl.float32),
+    )
+    return tl.load(_rows_of(q, at, query[:, None], feature), valid, 0.0), state
+
+
+@triton.jit
+def _finish(
+    state: tl.tuple,
+    results: tl.tuple,
+    at: tl.tuple,
+    query: tl.tensor,
+    feature: tl.tensor,
+    captured: tl.tuple,
+    site: tl.constexpr,
+) -> None:
+    """`query` and the row statistics are columns, and `feature` is a row."""
+    weighted, row_max, row_sum = state
+    out, row_out = results
+    row_max = true_max(row_max, row_sum)
+    result = site.output(weighted, row_max, row_sum, at, query, feature, captured)
+    tl.store(_rows_of(out, at, query, feature), result, (query < captured[0]) & (feature < captured[2]))
+    if site.has_row_outputs:
+        rows = site.row_outputs(row_max, row_sum, at, query, captured)
+        for n in tl.static_range(len(rows)):
+            tl.store(_rows_of(row_out, at, query, query * 0 + n), rows[n], query < captured[0])
+
+
+@triton.jit
+def fuseattn_prefill(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tuple,
+    row_out: tl.tuple,
+    grid: tl.tuple,
+    captured: tl.tuple,
+    schedule: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    heads, groups, query_tiles = grid
+    owner = tl.program_id(0) // query_tiles
+    at = (owner // groups // heads, owner // groups % heads, owner % groups)
+    first = (query_tiles - 1 - tl.program_id(0) % query_tiles) * tiles.rows  # late queries tend to see more keys
+    query = first + tl.arange(0, tiles.rows)
+    walk = plan_walk(at, first, tl.minimum(first + tiles.rows, captured[0]) - 1, captured, schedule, site, tiles)
+    q_tile, state = _begin(q, at, query, captured, tiles)
+    operands = (q_tile, k, v, schedule)
+    state = _sweep(state, operands, (0, walk[0]), walk, at, query, captured, site, tiles, True)
+    state = _sweep(state, operands, (walk[0], walk[1]), walk, at, query, captured, site, tiles, False)
+    state = (state[0], state[1][:, None], state[2][:, None])
+    _finish(state, (out, row_out), at, query[:, None], tl.arange(0, tiles.value_width)[None, :], captured, site)
+
+
+@triton.jit
+def fuseattn_decode(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tuple,
+    row_out: tl.tuple,
+    partial: tl.tuple,
+    grid: tl.tuple,
+    captured: tl.tuple,
+    schedule: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    """Each program takes a share of the walk. A tile's rows run over `tiles.packed` heads, then over queries."""
+    heads, groups, row_tiles, splits = grid
+    split, owner = tl.program_id(0) % splits, tl.program_id(0) // splits // row_tiles
+    first_row = tl.program_id(0) // splits % row_tiles * tiles.rows
+    packs = groups // tiles.packed
+    first_at = (owner // packs // heads, owner // packs % heads, owner % packs * tiles.packed)
+    row = first_row + tl.arange(0, tiles.rows)
+    query = row // tiles.packed
+    at = (first_at[0], first_at[1], first_at[2] + row[:, None] % tiles.packed)
+    last_query = tl.minimum((first_row + tiles.rows - 1) // tiles.packed, captured[0] - 1)
+    walk = plan_walk(first_at, first_row // tiles.packed, last_query, captured, schedule, site, tiles)
+    # The first splits hold the masked tiles, so they are the ones to get a smaller share.
+    share, extra = walk[1] // splits, splits - walk[1] % splits
+    steps = (split * share + tl.maximum(split - extra, 0), (split + 1) * share + tl.maximum(split + 1 - extra, 0))
+    q_tile, state = _begin(q, at, query, captured, tiles)
+    operands = (q_tile, k, v, schedule)
+    if tiles.overlap_launch:
+        tl.extra.cuda.gdc_launch_dependents()
+    weighted, row_max, row_sum = _sweep(state, operands, steps, walk, at, query, captured, site, tiles, True)
+    feature = tl.arange(0, tiles.value_width)[None, :]
+    query = query[:, None]
+    if tiles.merge_splits:
+        slot = ((at[0].to(tl.int64) * heads + at[1]) * groups + at[2]) * captured[0] + query
+        slot = slot * splits + split
+        tl.store(partial[0] + slot * tiles.value_width + feature, weighted, query < captured[0])
+        tl.store(partial[1] + slot * 2, row_max[:, None], query < captured[0])
+        tl.store(partial[1] + slot * 2 + 1, row_sum[:, None], query < captured[0])
+    else:
+        _finish((weighted, row_max[:, None], row_sum[:, None]), (out, row_out), at, query, feature, captured, site)
+
+
+@triton.jit
+def fuseattn_merge(
+    out: tl.tuple,
+    row_out: tl.tuple,
+    partial: tl.tuple,
+    grid: tl.tuple,
+    captured: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    """Combines the splits of one row. Maxima and sums stay apart: beside `finfo.min`, a log-sum-exp loses the sum."""
+    heads, groups, _, splits = grid
+    owner = tl.program_id(0) // captured[0]
+    at = (owner // groups // heads, owner // groups % heads, owner % groups)
+    query = tl.program_id(0) % captured[0] + tl.zeros([1, 1], tl.int32)
+    split = tl.arange(0, tiles.merge_splits)[:, None]
+    slot = tl.program_id(0).to(tl.int64) * splits + split
+    feature = tl.arange(0, tiles.value_width)[None, :]
+    if tiles.overlap_launch:
+        tl.extra.cuda.gdc_wait()
+    maxima = tl.load(partial[1] + slot * 2, split < splits, LOWEST)
+    sums = tl.load(partial[1] + slot * 2 + 1, split < splits, 0.0)
+    parts = tl.load(partial[0] + slot * tiles.value_width + feature, split < splits, 0.0)
+    row_max = tl.max(maxima, 0, keep_dims=True)
+    decay = tl.exp2((maxima - row_max) * LOG2_E)
+    state = (tl.sum(parts * decay, 0, keep_dims=True), row_max, tl.sum(sums * decay, 0, keep_dims=True))
+    _finish(state, (out, row_out), at, query, feature, captured, site)

@@ -1,0 +1,24 @@
+"""fuseattn's own options. All others belong to Inductor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from .ir.spec import VARIANTS
+
+
+@dataclass(frozen=True)
+class Options:
+    variant: str | None = None  # "prefill" or "decode", in place of the cost model's choice
+    strict: bool = False  # whether a declined attention is an error
+    take_over_sdpa: bool = True  # whether to fuse scaled_dot_product_attention and nn.MultiheadAttention too
+
+    def __post_init__(self) -> None:
+        if self.variant is not None and self.variant not in VARIANTS:
+            raise ValueError(f"unknown variant {self.variant!r}; the variants are {' and '.join(map(repr, VARIANTS))}")
+        for name in ("strict", "take_over_sdpa"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"the option {name!r} takes True or False, not {value!r}")
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))

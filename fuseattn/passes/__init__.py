@@ -1,0 +1,1 @@
+"""Finds attention in an FX graph and replaces it with the operator. This package never imports `kernels`."""

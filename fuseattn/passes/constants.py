@@ -1,0 +1,68 @@
+"""Evaluates small tensors that depend on no input, to find those that hold a single number throughout.
+
+Such are the document ids that transformers derives, by `diff` and `cumsum`, from positions that are an `arange`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ..ir.dtypes import Number
+from .torch_private import outside_modes, pytree
+from .trace import Value
+
+_MAX_ELEMENTS = 2**22
+_MAX_OPERATORS = 48
+
+
+class _NotConstant(Exception):
+    pass
+
+
+def uniform_number(value: Value) -> Number | None:
+    try:
+        values = _producers(value)
+    except _NotConstant:
+        return None
+    results: dict[Value, torch.Tensor] = {}
+    with outside_modes(), torch.autocast("cpu", enabled=False):
+        for step in values:
+            results[step] = _run(step, results).to(step.dtype)
+        flat = results[value].flatten()
+        return flat[0].item() if len(flat) and bool((flat == flat[0]).all()) else None
+
+
+def _producers(root: Value) -> list[Value]:
+    found, pending = {root}, [root]
+    while pending:
+        value = pending.pop()
+        leaves = pytree.tree_leaves((value.args, value.kwargs, value.shape))
+        if not _is_repeatable(value) or len(found) > _MAX_OPERATORS or any(map(_is_symbolic, leaves)):
+            raise _NotConstant
+        if math.prod(value.shape) > _MAX_ELEMENTS:
+            raise _NotConstant
+        fresh = {leaf for leaf in leaves if isinstance(leaf, Value)} - found
+        found |= fresh
+        pending += fresh
+    return sorted(found, key=lambda value: value.position)
+
+
+def _is_repeatable(value: Value) -> bool:
+    if value.op is None:
+        return value.name == "constant" and bool(value.args)
+    return "::" not in value.name and "empty" not in value.name and torch.Tag.nondeterministic_seeded not in value.op.tags
+
+
+def _is_symbolic(leaf: Any) -> bool:
+    return isinstance(leaf, (torch.SymInt, torch.SymFloat, torch.SymBool)) or hasattr(leaf, "free_symbols")
+
+
+def _run(value: Value, results: dict[Value, torch.Tensor]) -> torch.Tensor:
+    if value.op is None:
+        return torch.full(value.shape, value.args[0], dtype=value.dtype)
+    args, kwargs = pytree.tree_map_only(Value, results.__getitem__, (value.args, value.kwargs))
+    result = value.op(*args, **(kwargs | {"device": torch.device("cpu")} if "device" in value.named else kwargs))
+    return result if value.part is None else result[value.part]

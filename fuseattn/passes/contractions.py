@@ -1,0 +1,148 @@
+"""Sums of products along one axis, in any spelling, and which of them look like the second half of an attention."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .index import ZERO, Index, Position
+from .lift import can_follow
+from .normalisers import SOFTMAXES, is_reduction, reduced_axis
+from .pointwise import Unsupported
+from .sizes import Sizes
+from .trace import Size, Trace, Value
+from .views import broadcast, replaced
+
+_MATMULS = ("mm", "bmm", "mv")
+_OTHER_PRODUCTS = ("addmm", "convolution", "_scaled_mm", "_grouped_mm")
+_MAX_SEARCH = 2000
+
+
+@dataclass(frozen=True)
+class Contraction:
+    result: Value
+    operands: tuple[Value, Value]
+    length: Size
+
+    def indices(self, index: Index, summed: Position) -> tuple[Index, Index]:
+        """Where each operand is read, for one term of one element of the result."""
+        if self.result.name == "mv":
+            return (index[0], summed), (summed,)
+        if self.result.name != "sum":
+            return (*index[:-1], summed), (*index[:-2], summed, index[-1])
+        axis = reduced_axis(self.result)
+        if not self.result.named["keepdim"]:
+            index = (*index[:axis], ZERO, *index[axis:])
+        left, right = (broadcast(replaced(index, axis, summed), operand) for operand in self.operands)
+        return left, right
+
+    @property
+    def values(self) -> list[Value]:
+        """What eager computes for it."""
+        return [self.result, self.result.inputs[0]] if self.result.name == "sum" else [self.result]
+
+
+def as_contraction(value: Value) -> Contraction | None:
+    if value.op is None:
+        return None
+    if value.name in _MATMULS:
+        return Contraction(value, (value.args[0], value.args[1]), value.args[0].shape[-1])
+    if value.name == "sum" and value.inputs[0].name == "mul" and len((terms := value.inputs[0]).inputs) == 2:
+        try:
+            axis = reduced_axis(value) - len(terms.shape)
+        except Unsupported:
+            return None
+        # Multiply-and-sum is a matmul only if one factor is broadcast against the other and both run along the axis.
+        lengths = {operand.shape[axis] if len(operand.shape) >= -axis else 1 for operand in terms.inputs}
+        if len(lengths) == 1 and terms.inputs[0].shape != terms.inputs[1].shape:
+            return Contraction(value, (terms.inputs[0], terms.inputs[1]), terms.shape[axis])
+    return None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A contraction that has normalised weights as one operand."""
+
+    second: Contraction
+    side: int  # of the weights
+    normalisers: list[Value]
+
+    @property
+    def weights(self) -> Value:
+        return self.second.operands[self.side]
+
+
+def candidates(trace: Trace, sizes: Sizes) -> Iterator[Candidate]:
+    normalised_by: dict[Value, list[Value]] = {}
+    for value in trace.values:
+        if not value.live:
+            continue
+        if contraction := as_contraction(value):
+            for side, operand in enumerate(contraction.operands):
+                if operand in normalised_by:
+                    yield Candidate(contraction, side, normalised_by[operand])
+                    break
+        elif value.name in SOFTMAXES or (value.name == "exp" and _is_normalised(value)):
+            normalised_by[value] = [value]
+        elif carriers := [x for x in value.inputs if x in normalised_by and _keeps_weights(value, x, sizes)]:
+            normalised_by[value] = list(dict.fromkeys(found for x in carriers for found in normalised_by[x]))
+
+
+def _is_normalised(exp: Value) -> bool:
+    """Whether an exponential is part of a softmax written out by hand."""
+    summed, frontier = False, [exp]
+    for _ in range(3):
+        frontier = [user for value in frontier for user in value.users if can_follow(value)]
+        summed |= any(value.name == "sum" and not as_contraction(value) for value in frontier)
+    frontier = [exp]
+    for _ in range(4):
+        frontier = [source for value in frontier for source in value.inputs if can_follow(value)]
+        summed |= any(value.name in ("logsumexp", "_log_softmax") for value in frontier)
+    return summed
+
+
+def _keeps_weights(value: Value, source: Value, sizes: Sizes) -> bool:
+    if is_reduction(value) or value.name in (*_OTHER_PRODUCTS, "topk", "sort", "index", "gather", "subgraph boundary"):
+        return False
+    if value.name == "expand" or not all(isinstance(size, int) for size in (*value.shape, *source.shape)):
+        return can_follow(value) or "dropout" in value.name
+    return sizes.count(source.shape) <= 2 * sizes.count(value.shape) <= 4 * sizes.count(source.shape) or (
+        value.name == "clone"
+    )
+
+
+def first_matmuls(candidate: Candidate, sizes: Sizes) -> tuple[list[Value], bool]:
+    """The contractions that feed the softmax, nearest first, and whether a whole matrix of scores enters the graph."""
+    found: list[Value] = []
+    from_outside = False
+    pending = [source for normaliser in candidate.normalisers for source in normaliser.inputs]
+    least = min(sizes.count(source.shape[-2:]) for source in pending) // 2
+    whole = max(sizes.count(source.shape) for source in pending)
+    seen = set(pending)
+    for value in pending:  # which grows
+        if as_contraction(value):
+            found.append(value)
+        elif value.name == "input":
+            from_outside |= sizes.count(value.shape) == whole and len(value.shape) > 2
+        elif value.name not in _OTHER_PRODUCTS and len(seen) < _MAX_SEARCH:
+            fresh = [x for x in value.inputs if x not in seen and sizes.count(x.shape) >= least]
+            seen.update(fresh)
+            pending += fresh
+    return found, from_outside
+
+
+def between(sources: list[Value], end: Value) -> set[Value]:
+    """The values that are computed from a source and that `end` is computed from, both ends included."""
+    earliest = min(source.position for source in sources)
+    ancestors, pending = {end}, [end]
+    while pending:
+        value = pending.pop()
+        fresh = [x for x in value.inputs if x.position >= earliest and x not in ancestors and value not in sources]
+        ancestors.update(fresh)
+        pending += fresh
+    inside = ancestors.intersection(sources)
+    for value in sorted(ancestors, key=lambda value: value.position):
+        # What a further matmul makes of the scores is a new tensor, and the check for escapes will find that use.
+        if not inside.isdisjoint(value.inputs) and not as_contraction(value):
+            inside.add(value)
+    return inside

@@ -1,0 +1,158 @@
+"""Adds nodes to the FX graph that give values of the trace, at one point of the program."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import torch_private as private
+from .index import Variable
+from .operands import View
+from .refusal import Refusal
+from .sizes import Sizes, product
+from .torch_private import pytree
+from .trace import Size, Step, Trace, Value, size_of
+
+aten = torch.ops.aten
+Groups = Sequence[Sequence[Variable]]
+
+
+class Emitter:
+    """Inserts after the step `end`. Nothing reads the new nodes yet, so `undo` can remove them."""
+
+    def __init__(self, trace: Trace, sizes: Sizes, end: Step, stale: Collection[Value], after: fx.Node) -> None:
+        self.graph, self.end = end.node.graph, end
+        self._trace, self._sizes, self._stale = trace, sizes, stale
+        self._last = after
+        self.known: dict[Value, fx.Node] = {}
+        self._emitted_sizes: dict[Size, Any] = {}
+        self.added: list[fx.Node] = []
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with self.graph.inserting_after(self._last):
+            self._last = self.graph.call_function(target, args, kwargs)
+        return self._adopt(self._last)
+
+    def _adopt(self, node: fx.Node) -> fx.Node:
+        node.meta.update({key: self.end.node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in self.end.node.meta})
+        self.added.append(node)
+        return node
+
+    def undo(self) -> None:
+        for node in reversed(self.added):
+            self.graph.erase_node(node)
+
+    def size(self, size: Size) -> Any:
+        if isinstance(size, int):
+            return size
+        if size not in self._emitted_sizes:
+            sources = self._trace.symbols[self.graph]
+            if not size.free_symbols <= sources.keys():
+                raise Refusal("a symbolic size cannot be derived from the graph's inputs", "mark that size static")
+            symbols = {}
+            for symbol in sorted(size.free_symbols, key=str):
+                node, axis = sources[symbol]
+                symbols[symbol] = node if axis is None else self.call(aten.sym_size.int, node, axis)
+            following = self._last.next
+            with self.graph.inserting_before(following):
+                self._emitted_sizes[size] = private.emit_size(self.graph, size, symbols)
+            while self._last.next is not following:
+                self._last = self._adopt(self._last.next)
+        return self._emitted_sizes[size]
+
+    def shape(self, sizes: Sequence[Size]) -> list[Any]:
+        return [self.size(size) for size in sizes]
+
+    def value(self, value: Value) -> fx.Node:
+        if value not in self.known:
+            self.known[value] = (value not in self._stale and self._existing(value)) or self._replayed(value)
+        return self.known[value]
+
+    def _existing(self, value: Value) -> fx.Node | None:
+        homes = [(node, since) for node, since in value.homes if node.graph is self.graph and since <= self.end.number]
+        if not homes:
+            return None
+        node, since = homes[0]
+        writers = [step for step in value.memory.changes if since < step.number <= self.end.number]
+        if not writers:
+            return node
+        if writers[0].node.graph is not self.graph:
+            return None
+        with self.graph.inserting_before(writers[0].node):  # the site read it before this write
+            return self._adopt(self.graph.call_function(aten.clone.default, (node,)))
+
+    def _replayed(self, value: Value) -> fx.Node:
+        """For a value that lies inside one FX node, such as the projections of `nn.MultiheadAttention`."""
+        if value.name == "constant" and value.args:
+            return self.call(aten.full.default, list(value.shape), value.args[0], dtype=value.dtype, device=value.fake.device)
+        if value.op is None or (torch.Tag.nondeterministic_seeded in value.op.tags):
+            raise Refusal(f"it needs a result of {value.name} that the graph does not name", culprit=value)
+        args, kwargs = pytree.tree_map(self._argument, (value.args, value.kwargs))
+        # Strides may have changed on the way here.
+        op = aten.reshape.default if value.op in (aten.view.default, aten._unsafe_view.default) else value.op
+        node = self.call(op, *args, **kwargs)
+        if value.part is not None:
+            node = self.item(node, value.part)
+        if value in value.memory.writes:
+            node = self.call(aten.to.dtype, node, value.dtype)
+        return self.with_strides_of(node, value) if value.name == "clone" else node
+
+    def item(self, node: fx.Node, part: int) -> fx.Node:
+        return self.call(operator.getitem, node, part)
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, Value):
+            return self.value(argument)
+        if isinstance(argument, torch.SymInt):
+            return self.size(size_of(argument))
+        return private.guard_scalar(argument) if isinstance(argument, (torch.SymFloat, torch.SymBool)) else argument
+
+    def arranged(self, view: View, groups: Groups, dtype: torch.dtype, expand: Collection[int] = ()) -> fx.Node:
+        """The view with one axis for each group. An axis that it ignores has size one, unless it is in `expand`."""
+        node = self.value(view.value)
+        for dim, (axis, size) in enumerate(zip(view.axes, view.value.shape, strict=True)):
+            count = product(variable.size for variable in axis.variables)
+            if not self._sizes.equal(count, size):
+                stop = axis.start + axis.step * (count - 1) + 1
+                node = self.call(aten.slice.Tensor, node, dim, *self.shape([axis.start, stop, axis.step]))
+        if view.value.dtype != dtype:
+            node = self.call(aten.to.dtype, node, dtype)
+        own = view.variables
+        groups = [group if n in expand or any(v in own for v in group) else [] for n, group in enumerate(groups)]
+        wanted = [variable for group in groups for variable in group]
+        node = self._reordered(node, own, [variable for variable in wanted if variable in own])
+        if len(wanted) > len(own):
+            node = self.call(aten.reshape.default, node, self.shape([v.size if v in own else 1 for v in wanted]))
+            node = self.call(aten.expand.default, node, self.shape([v.size for v in wanted]))
+        return self.call(aten.reshape.default, node, self.shape([product(v.size for v in group) for group in groups]))
+
+    def shaped_like(self, node: fx.Node, groups: Groups, view: View) -> fx.Node:
+        """The inverse of `arranged`, for a view that covers its value."""
+        given = [variable for group in groups for variable in group]
+        if unread := [n for n, variable in enumerate(given) if variable not in view.variables]:
+            node = self.call(aten.reshape.default, node, self.shape([variable.size for variable in given]))
+            for axis in reversed(unread):
+                node = self.call(aten.select.int, node, axis, 0)
+        node = self._reordered(node, [variable for variable in given if variable in view.variables], view.variables)
+        return self.call(aten.reshape.default, node, self.shape(view.value.shape))
+
+    def _reordered(self, node: fx.Node, given: Sequence[Variable], wanted: Sequence[Variable]) -> fx.Node:
+        if list(given) == list(wanted):
+            return node
+        node = self.call(aten.reshape.default, node, self.shape([variable.size for variable in given]))
+        return self.call(aten.permute.default, node, [given.index(variable) for variable in wanted])
+
+    def with_strides_of(self, node: fx.Node, value: Value) -> fx.Node:
+        """Copies only if the strides are not already those of the value, which is dense."""
+        strides = [self._sizes.example(stride) for stride in value.strides]
+        real = [axis for axis, size in enumerate(value.shape) if size != 1]
+        by_stride = iter(sorted(real, key=lambda axis: -strides[axis]))
+        order = [next(by_stride) if axis in real else axis for axis in range(len(strides))]
+        if order == sorted(order):
+            return self.call(aten.contiguous.default, node)
+        node = self.call(aten.contiguous.default, self.call(aten.permute.default, node, order))
+        return self.call(aten.permute.default, node, [order.index(axis) for axis in range(len(order))])

@@ -1,0 +1,308 @@
+"""Follows a value's producers back, at a given index, into one expression.
+
+Whatever cannot be followed, or is not worth following, becomes a load of that value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..ir.build import all_of, apply, cast, where
+from ..ir.dtypes import DType
+from ..ir.expr import Expr, const, load, node, walk
+from ..ir.table import OPS
+from . import normalisers, pointwise, refusal, views
+from .constants import uniform_number
+from .index import ZERO, Index, Indexer, Position, Variable, variables_in
+from .pointwise import Unsupported, converted, dtype_of
+from .torch_private import guard_scalar
+from .trace import Size, Value, size_of
+from .views import broadcast, replaced
+
+_MAX_DEPTH = 160  # keeps the recursion well inside Python's limit
+_MAX_VECTOR_DEPTH = 24  # keeps the analysis linear: a vector's producers may reach back through every layer
+_MAX_VECTOR_NODES = 12
+
+
+@dataclass(frozen=True)
+class RangeCheck:
+    """A tensor of indices that eager would refuse unless they lie in `[low, size)`."""
+
+    indices: Value
+    low: Size
+    size: Size
+
+
+class Lifter:
+    def __init__(
+        self,
+        indexer: Indexer,
+        key: Position | None = None,
+        rows: Collection[Variable] = (),
+        products: Collection[Value] = (),
+        interior: Iterable[Value] = (),
+    ) -> None:
+        """`products` are the matmuls that give dot products, and `interior` holds the values computed from them."""
+        self.indexer, self.key = indexer, key or ZERO
+        self._rows, self._products, self.interior = set(rows), products, set(interior)
+        self.lifted: dict[tuple[Value, Index], Expr] = {}
+        self.checks: dict[Expr, RangeCheck] = {}  # by the clamped index that relies on each
+        self.softmax_index: Index = ()  # where the scores were read for their normalisation
+        self._depth = self._vector_depth = 0
+
+    def lift(self, value: Value, index: Index) -> Expr:
+        if (value, index) not in self.lifted:
+            self._depth += 1
+            try:
+                self.lifted[value, index] = self._lift(value, index)
+            finally:
+                self._depth -= 1
+        return self.lifted[value, index]
+
+    def _lift(self, value: Value, index: Index) -> Expr:
+        if value in self._products:
+            return node("product", DType.FLOAT32, value=(value, index), reads=["score", "key"])
+        if self._depth > _MAX_DEPTH:
+            raise refusal.too_large()
+        if value in self.interior:
+            try:
+                return self._follow(value, index)
+            except Unsupported:
+                raise refusal.unsupported(value) from None
+        variables = variables_in(index)
+        is_matrix = any(v.is_key for v in variables) and not self._rows.isdisjoint(variables)
+        self._vector_depth += not is_matrix
+        try:
+            if self._vector_depth <= _MAX_VECTOR_DEPTH:
+                expr = self._follow(value, index)
+                if is_matrix or _cheaper_than_loading(expr):
+                    return expr
+        except Unsupported:
+            pass
+        finally:
+            self._vector_depth -= not is_matrix
+        return self.loaded(value, index)
+
+    def loaded(self, value: Value, index: Index) -> Expr:
+        dtype = DType.FLOAT32 if value.dtype == torch.float64 else dtype_of(value.dtype)
+        if (number := uniform_number(value)) is not None:
+            return const(number, dtype)
+        return load(value, dtype, map(self.indexer.expr, index))
+
+    def _follow(self, value: Value, index: Index) -> Expr:
+        if source := views.source_of(self.indexer, value, index):
+            return self.lift(*source)
+        if value.name == "constant" and value.args:
+            return self.number(value.args[0], value)
+        if value.op is None:
+            raise Unsupported
+        if value in self.interior and normalisers.is_reduction(value):
+            return normalisers.lift_reduction(self, value, index)
+        if value.name in GATHERS:
+            return self.lift(*GATHERS[value.name](self, value, index))
+        if value.name in _RULES:
+            return _RULES[value.name](self, value, index)
+        if pointwise.is_pointwise(value):
+            return pointwise.translate(value, lambda argument: self.argument(argument, index))
+        raise Unsupported
+
+    def argument(self, argument: Any, index: Index) -> Expr:
+        if isinstance(argument, Value):
+            return self.lift(argument, broadcast(index, argument))
+        if isinstance(argument, torch.SymInt):
+            return self.indexer.expr(Position(offset=size_of(argument)))
+        if isinstance(argument, (torch.SymFloat, torch.SymBool)):
+            if not argument.node.has_hint():
+                raise Unsupported
+            argument = guard_scalar(argument)
+        if not isinstance(argument, (bool, int, float)):
+            raise Unsupported
+        return const(argument)
+
+    def number(self, argument: Any, like: Value) -> Expr:
+        return converted(self.argument(argument, ()), torch.float32 if like.dtype == torch.float64 else like.dtype)
+
+    def looked_up(self, indices: Value, index: Index, size: Size, wraps: bool = False) -> Position:
+        """The position that a tensor of indices gives. One that may be out of range is clamped, and checked apart."""
+        if dtype_of(indices.dtype) is DType.BOOL or indices.dtype == torch.uint8:
+            raise Unsupported
+        expr = self.lift(indices, index)
+        position, sizes = self.indexer.position(expr), self.indexer.sizes
+        limits = self.indexer.limits(position)
+        if limits and sizes.at_most(0, limits[0]):
+            regular = all(isinstance(atom, Variable) for atom in position.terms)
+            if (sizes.assume_at_most if regular or isinstance(limits[1], int) else sizes.at_most)(limits[1], size - 1):
+                return position
+        length = self.indexer.expr(Position(offset=size))
+        if wraps and expr.bounds[0] < 0:
+            expr = where(apply("lt", expr, 0), apply("add", expr, length), expr)
+        clamped = _clamp(expr, length)
+        self.checks[clamped] = RangeCheck(indices, -size if wraps else 0, size)
+        return Position({clamped: 1})
+
+    def piecewise(self, pieces: list[tuple[Size, Callable[[Position], Expr]]], at: Position) -> Expr:
+        """Chooses by position among pieces of given lengths, laid end to end."""
+        start: Size = 0
+        reachable: list[tuple[Size, Size, Callable[[Position], Expr]]] = []
+        limits = self.indexer.limits(at)
+        for length, piece in pieces:
+            at_most = self.indexer.sizes.at_most
+            if length != 0 and not (limits and (at_most(limits[1], start - 1) or at_most(start + length, limits[0]))):
+                reachable.append((start, length, piece))
+            start += length
+        if len(reachable) == 1:
+            return reachable[0][2](at + -reachable[0][0])
+        result = None
+        for start, length, piece in reversed(reachable):
+            inside, end = self.indexer.expr(at + -start), self.indexer.expr(Position(offset=length))
+            expr = piece(self.indexer.position(_clamp(inside, end)))
+            result = expr if result is None else where(apply("lt", inside, end), expr, result)
+        if result is None:
+            raise Unsupported
+        return result
+
+
+def _clamp(position: Expr, length: Expr) -> Expr:
+    return apply("minimum", apply("maximum", position, 0), apply("sub", length, 1))
+
+
+def _cheaper_than_loading(expr: Expr) -> bool:
+    """For a vector, which Inductor computes once and the kernel would compute once a tile."""
+    nodes = [x for x in walk(expr) if x.args or x.op == "load"]
+    loads = [x for x in nodes if x.op == "load"]
+    if expr.op == "load":
+        return len(loads) == 1
+    if len(nodes) > _MAX_VECTOR_NODES or any(x.op in OPS and OPS[x.op].costly for x in nodes):
+        return False
+    return not loads or ("key" in expr.reads and not any("key" in x.reads for x in loads))
+
+
+def _index(lifter: Lifter, value: Value, index: Index) -> views.Source:
+    source, indices = value.named["self"], value.named["indices"]
+    axes = [axis for axis, tensor in enumerate(indices) if tensor is not None]
+    rank = len(index) - len(source.shape) + len(axes)
+    first = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
+    chosen, rest = index[first : first + rank], iter((*index[:first], *index[first + rank :]))
+    return source, tuple(
+        lifter.looked_up(indices[axis], broadcast(chosen, indices[axis]), size, wraps=True) if axis in axes else next(rest)
+        for axis, size in enumerate(source.shape)
+    )
+
+
+def _along_axis(lifter: Lifter, value: Value, index: Index) -> views.Source:
+    source, indices = value.named["self"], value.named["index"]
+    if not index:
+        raise Unsupported
+    axis = value.named["dim"] % len(index)
+    at = index if value.name == "gather" else broadcast(index[axis : axis + 1], indices)
+    return source, replaced(index, axis, lifter.looked_up(indices, at, source.shape[axis]))
+
+
+def _embedding(lifter: Lifter, value: Value, index: Index) -> views.Source:
+    table = value.named["weight"]
+    return table, (lifter.looked_up(value.named["indices"], index[:-1], table.shape[0]), index[-1])
+
+
+def _rolled(lifter: Lifter, value: Value, index: Index) -> views.Source:
+    if not value.named["dims"]:
+        raise Unsupported
+    for shift, axis in zip(value.named["shifts"], value.named["dims"], strict=True):
+        index = replaced(index, axis % len(index), lifter.indexer.divide(index[axis] + -size_of(shift), value.shape[axis])[1])
+    return value.inputs[0], index
+
+
+GATHERS: dict[str, Callable[[Lifter, Value, Index], views.Source]] = {
+    "index": _index,
+    "_unsafe_index": _index,
+    "index_select": _along_axis,
+    "gather": _along_axis,
+    "embedding": _embedding,
+    "roll": _rolled,
+}
+
+
+def _arange(lifter: Lifter, value: Value, index: Index) -> Expr:
+    start, step = (lifter.argument(value.named.get(name, default), ()) for name, default in (("start", 0), ("step", 1)))
+    count = lifter.indexer.expr(index[0])
+    if start.dtype.is_float or step.dtype.is_float:
+        if not value.dtype.is_floating_point:
+            raise Unsupported
+        start, step, count = (cast(x, DType.FLOAT32) for x in (start, step, count))
+    return converted(apply("add", apply("mul", count, step), start), value.dtype)
+
+
+def _filled(number: int | str) -> Callable[[Lifter, Value, Index], Expr]:
+    return lambda lifter, value, _: lifter.number(value.named[number] if isinstance(number, str) else number, value)
+
+
+def _eye(lifter: Lifter, value: Value, index: Index) -> Expr:
+    return converted(apply("eq", *map(lifter.indexer.expr, index)), value.dtype)
+
+
+def _triangle(lifter: Lifter, value: Value, index: Index) -> Expr:
+    column, edge = map(lifter.indexer.expr, (index[-1], index[-2] + size_of(value.named["diagonal"])))
+    kept = apply("le", column, edge) if value.name == "tril" else apply("le", edge, column)
+    return where(kept, lifter.lift(value.inputs[0], index), lifter.number(0, value))
+
+
+def _joined(lifter: Lifter, value: Value, index: Index) -> Expr:
+    axis, stacks = value.named["dim"] % len(index), value.name == "stack"
+
+    def piece(source: Value) -> tuple[Size, Callable[[Position], Expr]]:
+        def element(at: Position) -> Expr:
+            return converted(lifter.lift(source, replaced(index, axis, *([] if stacks else [at]))), value.dtype)
+
+        return 1 if stacks else 0 if source.shape == (0,) else source.shape[axis], element
+
+    return lifter.piecewise([piece(source) for source in value.named["tensors"]], index[axis])
+
+
+def _padded(lifter: Lifter, value: Value, index: Index, done: int = 0) -> Expr:
+    source, widths = value.inputs[0], [size_of(width) for width in value.named["pad"]]
+    if 2 * done == len(widths):
+        return lifter.lift(source, index)
+    axis, (before, after) = len(index) - 1 - done, widths[2 * done : 2 * done + 2]
+    if not all(lifter.indexer.sizes.assume_at_most(0, width) for width in (before, after)):
+        raise Unsupported
+    fill = lifter.number(value.named["value"], value)
+    inside = (source.shape[axis], lambda at: _padded(lifter, value, replaced(index, axis, at), done + 1))
+    return lifter.piecewise([(before, lambda _: fill), inside, (after, lambda _: fill)], index[axis])
+
+
+def _assigned(lifter: Lifter, value: Value, index: Index) -> Expr:
+    """`x[mask] = number`."""
+    masks = [(axis, mask) for axis, mask in enumerate(value.named["indices"]) if mask is not None]
+    fill = value.named["values"]
+    if len(masks) != 1 or masks[0][1].dtype != torch.bool or value.named["accumulate"] or set(fill.shape) - {1}:
+        raise Unsupported
+    ((axis, mask),) = masks
+    chosen = all_of(lifter.lift(mask, index[axis : axis + len(mask.shape)]))
+    number = converted(lifter.lift(fill, (ZERO,) * len(fill.shape)), value.dtype)
+    return where(chosen, number, lifter.lift(value.named["self"], index))
+
+
+def _fill(lifter: Lifter, value: Value, index: Index) -> Expr:
+    return converted(lifter.argument(value.named["value"], index), value.dtype)
+
+
+_RULES: dict[str, Callable[[Lifter, Value, Index], Expr]] = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), _filled(0)),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), _filled(1)),
+    **dict.fromkeys(("full", "full_like", "new_full"), _filled("fill_value")),
+    **dict.fromkeys(("tril", "triu"), _triangle),
+    **dict.fromkeys(("cat", "stack"), _joined),
+    **dict.fromkeys(("index_put", "_index_put_impl"), _assigned),
+    "scalar_tensor": _filled("s"),
+    "fill": _fill,
+    "arange": _arange,
+    "eye": _eye,
+    "constant_pad_nd": _padded,
+}
+
+
+def can_follow(value: Value) -> bool:
+    return views.moves_data(value) or value.name in GATHERS or value.name in _RULES or pointwise.is_pointwise(value)

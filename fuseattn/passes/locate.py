@@ -1,0 +1,43 @@
+"""Where in the user's program an FX node came from."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from .torch_private import TORCH_ATTENTION_NAMES
+
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
+_TORCH = Path(torch.__file__).parent
+_OURS = Path(__file__).parents[1]
+
+
+def source_line(node: fx.Node) -> str | None:
+    """`file:line` of the innermost frame outside torch, or failing that of the innermost."""
+    frames = [(Path(file), line) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    frames = [(file, line) for file, line in frames if not file.is_relative_to(_OURS)]
+    frames = [(file, line) for file, line in frames if not file.is_relative_to(_TORCH)] or frames
+    return "{}:{}".format(*frames[-1]) if frames else None
+
+
+def module_path(node: fx.Node) -> str:
+    """As `named_modules` has it, relative to the compiled model. Empty outside any module."""
+    stack = [(path, kind) for path, kind in (node.meta.get("nn_module_stack") or {}).values()]
+    stack = [path for path, kind in stack if not getattr(kind, "__name__", str(kind)).endswith("Softmax")]
+    if not stack:
+        return ""
+    path = re.sub(r"^[LG]\['[^']*'\]", "", stack[-1])  # Dynamo's name for the root
+    path = re.sub(r"\._modules\[|\[", ".[", path)
+    return re.sub(r"\[['\"]?(.*?)['\"]?\]", r"\1", path).lstrip(".")
+
+
+def is_torch_attention(node: fx.Node) -> bool:
+    """Whether the node is `scaled_dot_product_attention` or a part of `nn.MultiheadAttention`."""
+    kinds = [str(kind) for _, kind in (node.meta.get("nn_module_stack") or {}).values() if "torch.nn." in str(kind)]
+    target = node.target
+    if node.op == "call_module" and node.graph.owning_module is not None:
+        target = type(node.graph.owning_module.get_submodule(str(target)))
+    return any(name in text for name in TORCH_ATTENTION_NAMES for text in (str(target), *kinds))

@@ -1,0 +1,238 @@
+"""Works out what a candidate computes: walks back from the second matmul, through the softmax, to the first."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from ..ir.build import apply, substitute
+from ..ir.dtypes import FROM_TORCH, DType
+from ..ir.expr import WEIGHTED, Expr, find, walk
+from ..ir.spec import MAX_HEAD_SIZE, MAX_NODES, Spec
+from . import legality, normalisers, refusal
+from .axes import Axes, Lowering, Slots, split_batch
+from .contractions import Candidate, as_contraction, between, first_matmuls
+from .index import Indexer, Restart, Variable, variables_in, variables_of
+from .lift import Lifter, RangeCheck
+from .operands import FLOATS, Operand, View, find_operand, view_of
+from .refusal import NotAttention, Refusal
+from .sizes import Sizes
+from .trace import Value
+from .views import source_of
+
+_MAX_RESTARTS = 64
+_RESHAPES = ("view", "_unsafe_view", "reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "alias", "detach")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One softmax between two matmuls, and so one call of the operator."""
+
+    spec: Spec
+    axes: Axes
+    operands: tuple[Operand, Operand, Operand]
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]
+    slots: Slots
+    row_outputs: tuple[View, ...]  # the values that the spec's row outputs replace
+    checks: tuple[RangeCheck, ...]
+
+
+@dataclass(frozen=True)
+class Match:
+    attentions: tuple[Attention, ...]  # their results are summed
+    result: View
+    region: frozenset[Value]  # the scores and weights, with both matmuls
+    bypassed: frozenset[Value]  # what else eager computes that the kernel makes unnecessary
+
+
+def match(candidate: Candidate, sizes: Sizes) -> Match:
+    """Raises `Refusal` or `NotAttention`."""
+    products, from_outside = first_matmuls(candidate, sizes)
+    if not products:
+        raise refusal.scores_from_elsewhere() if from_outside else NotAttention
+    if any(sizes.count(value.shape) == 0 for value in (*products, candidate.second.result, *products[0].inputs)):
+        raise Refusal("it is empty")
+    indexer, tail = Indexer(sizes), _tail(candidate.second.result)
+    for _ in range(_MAX_RESTARTS):
+        try:
+            return _Attempt(candidate, indexer, products, tail).run()
+        except Restart:
+            continue
+        except _IrregularTail:
+            indexer, tail = Indexer(sizes), []
+        except _Biases as biases:
+            indexer, products = Indexer(sizes), [value for value in products if value not in biases.products]
+        except Refusal as declined:
+            # What cannot be followed may lie on the way from a bias, which can be loaded instead.
+            culprit = declined.culprit
+            biases_ = between(products, culprit) if culprit and culprit.position > products[0].position else set()
+            if not (others := [value for value in products if value not in biases_]) or others == products:
+                raise
+            indexer, products = Indexer(sizes), others
+    raise refusal.irregular_layout()
+
+
+class _IrregularTail(Exception):
+    pass
+
+
+@dataclass
+class _Biases(Exception):
+    """These matmuls feed the softmax too, but are not the dot products of queries and keys."""
+
+    products: set[Value]
+
+
+def _tail(result: Value) -> list[Value]:
+    """The views, copies and casts that follow the second matmul, up to the last copy. The kernel writes that one."""
+    chain: list[Value] = []
+    value = result
+    while not value.escapes and len(users := list(value.live_users())) == 1:
+        user = users[0]
+        casts = user.name == "_to_copy" and user.dtype in FLOATS and user.fake.device == value.fake.device
+        widens = user.dtype.itemsize > value.dtype.itemsize or (user.dtype != value.dtype != torch.float32)
+        follows = user.name in (*_RESHAPES, "clone") and user.dtype == value.dtype
+        if not (follows or (casts and not widens)) or user.op is None or user.step.node.graph is not result.step.node.graph:
+            break
+        chain.append(value := user)
+    while chain and chain[-1].name in _RESHAPES:
+        chain.pop()
+    return chain
+
+
+class _Attempt:
+    def __init__(self, candidate: Candidate, indexer: Indexer, products: list[Value], tail: list[Value]) -> None:
+        self.candidate, self.indexer, self.sizes, self.tail = candidate, indexer, indexer.sizes, tail
+        second = candidate.second
+        self.target = tail[-1] if tail else second.result
+        self.target_index = tuple(indexer.axis(f"axis{n}", size) for n, size in enumerate(self.target.shape))
+        index = self.target_index
+        for value in reversed(tail):
+            index = (source_of(indexer, value, index) or (value, index))[1]
+        if tail and view_of(indexer, second.result, index) is None:
+            raise _IrregularTail
+        key = indexer.axis("key", second.length)
+        indices = second.indices(index, key)
+        self.weights_index, self.value_index = indices[candidate.side], indices[1 - candidate.side]
+        self.interior = between(products, candidate.weights)
+        if len(self.interior) > 2 * MAX_NODES:
+            raise refusal.too_large()
+        if candidate.weights not in self.interior:
+            raise refusal.unsupported(next(x for x in between(products[:1], second.result) if x not in products))
+        rows = set(variables_in(self.weights_index)) - set(variables_in(self.value_index))
+        self.lifter = Lifter(indexer, key, rows, products, self.interior)
+
+    def run(self) -> Match:
+        terms = normalisers.factors(self.lifter.lift(self.candidate.weights, self.weights_index))
+        products = {score: self._product_of(score) for score in terms}
+        if biases := {leaf.value[0] for score in terms for leaf in _products_in(score)} - {
+            leaf.value[0] for leaf in products.values()
+        }:
+            raise _Biases(biases)
+        firsts = [as_contraction(leaf.value[0]) for leaf in products.values()]
+        region = self.interior.union(*(c.values for c in (*firsts, self.candidate.second) if c))
+        statistics = legality.statistics_read_outside(self.lifter, region, self.candidate)
+        attentions = []
+        for score, factor in terms.items():
+            own = {view: expr for view, expr in statistics.items() if score in normalisers.scores_in(expr)}
+            attentions.append(self._attention(score, factor, products[score], own, alone=len(terms) == 1))
+        result = view_of(self.indexer, self.target, self.target_index)
+        assert result is not None
+        followed = {value for (value, _), expr in self.lifter.lifted.items() if expr.op != "load" or expr.value is not value}
+        bypassed = followed.union(self.tail, *(operand.bypassed for a in attentions for operand in a.operands))
+        return Match(tuple(attentions), result, frozenset(region), frozenset(bypassed - region))
+
+    def _product_of(self, score: Expr) -> Expr:
+        """Among the matmuls that a score reads, the one of queries and keys."""
+        leaves = _products_in(score)
+        regular = [leaf for leaf in leaves if self._key_side(leaf) is not None]
+        if not regular or len({leaf.value[0] for leaf in leaves}) < len(leaves):
+            raise refusal.irregular_layout()
+
+        def merit(leaf: Expr) -> tuple[int, int, int]:
+            value, index = leaf.value
+            length = self.sizes.example(value.inputs[0].shape[-1])
+            return self.sizes.count(v.size for v in variables_in(index)), length * (length <= MAX_HEAD_SIZE), -value.position
+
+        return max(regular, key=merit)
+
+    def _key_side(self, product: Expr) -> int | None:
+        value, index = product.value
+        first = as_contraction(value)
+        assert first is not None
+        if view_of(self.indexer, value, index) is None:
+            return None
+        indices = first.indices(index, self.indexer.axis(f"summed{value.position}", first.length))
+        keyed = [[variable for variable in variables_in(at) if variable.is_key] for at in indices]
+        every_key = set(self.lifter.key.variables)
+        return next((side for side in (1, 0) if set(keyed[side]) == every_key and not keyed[1 - side]), None)
+
+    def _attention(self, score: Expr, factor: Expr, product: Expr, statistics: dict[View, Expr], alone: bool) -> Attention:
+        first, side = as_contraction(product.value[0]), self._key_side(product)
+        assert first is not None and side is not None
+        summed = self.indexer.axis(f"summed{first.result.position}", first.length)
+        indices = first.indices(product.value[1], summed)
+        read = {*variables_in(product.value[1]), *variables_of(score), *variables_of(factor)}
+        features = self._features(read)
+        q = find_operand(self.indexer, first.operands[1 - side], indices[1 - side], summed.variables)
+        k = find_operand(self.indexer, first.operands[side], indices[side], summed.variables)
+        v = find_operand(self.indexer, self.candidate.second.operands[1 - self.candidate.side], self.value_index, features)
+        free = set(variables_in(indices[1 - side])) - set(variables_in(indices[side]))
+        axes = self._axes((q.view, k.view, v.view), free, features, summed.variables)
+        for name in ("summed", "feature"):
+            if not self.sizes.assume_at_most(axes.size(name), MAX_HEAD_SIZE):
+                raise refusal.head_too_large(self.sizes.example(axes.size(name)))
+
+        lower = Lowering(self.sizes, axes)
+        resolve = functools.partial(normalisers.over_statistics, score=score)
+        rows = [resolve(expr) for expr in (factor, *statistics.values())]
+        scaled = substitute(score, {product: apply("mul", product, q.scale * k.scale)})
+        dtype = FROM_TORCH[self.target.dtype] if alone else DType.FLOAT32
+        spec = Spec(
+            lower(scaled),
+            apply("mul", WEIGHTED, lower(apply("mul", rows[0], v.scale))),
+            dtype,
+            self._layout(axes),
+            tuple(map(lower, rows[1:])),
+        )
+        if sum(bool(expr.args) for expr in walk(*spec.roots)) > MAX_NODES:
+            raise refusal.too_large()
+        # Products of 16-bit numbers are exact in float32. Weights are rounded to V's type, as a narrow result allows.
+        qk_dtype = q.dtype if q.dtype == k.dtype else torch.float32
+        v_dtype = v.dtype if self.target.dtype != torch.float32 else self.candidate.weights.dtype
+        checks = tuple(self.lifter.checks[x] for x in walk(score, *rows) if x in self.lifter.checks)
+        return Attention(spec, axes, (q, k, v), (qk_dtype, qk_dtype, v_dtype), lower.slots, tuple(statistics), checks)
+
+    def _features(self, read_by_weights: set[Variable]) -> list[Variable]:
+        """The variables that only the values read, as many of the innermost as make a head."""
+        unread = [v for v in variables_in(self.value_index) if not v.is_key and v not in read_by_weights]
+        ordered = [v for v in variables_in(self.target_index) if v in unread and v not in variables_in(self.weights_index)]
+        while len(ordered) > 1 and self.sizes.count(v.size for v in ordered) > MAX_HEAD_SIZE:
+            ordered.pop(0)
+        return ordered
+
+    def _axes(self, views: tuple[View, View, View], free: set[Variable], features: list[Variable], summed: list[Variable]) -> Axes:
+        q, k, v = (set(view.variables) for view in views)
+        outer = [variable for variable in variables_in(self.target_index) if variable not in features]
+        sharing = [variable for variable in outer if variable not in k | v]
+        if not sharing and any(variable in q & v and variable not in k for variable in outer) and not k.intersection(outer):
+            raise NotAttention  # each row mixes values of its own, as a router does its experts'
+        softmax_axes = [position.variables for position in self.lifter.softmax_index]
+        queries = [axis for axis in softmax_axes if axis and set(axis) <= free.intersection(sharing)]
+        query = max(reversed(queries), key=lambda axis: self.sizes.count(variable.size for variable in axis), default=[])
+        group = [variable for variable in sharing if variable not in query]
+        batch, head = split_batch(self.sizes, [x for x in outer if x not in sharing], bool(group), views)
+        return Axes(batch, head, group, query, self.lifter.key.variables, features, summed)
+
+    def _layout(self, axes: Axes) -> tuple[int, ...]:
+        """The order in memory that the consumer wants, but with features innermost, where the kernels write fast."""
+        view = view_of(self.indexer, self.target, self.target_index)
+        assert view is not None
+        strides = [self.sizes.example(view.strides[variables[0]]) if variables else None for variables in axes.rows]
+        return (*sorted(range(4), key=lambda axis: (strides[axis] is not None, -(strides[axis] or 0))), 4)
+
+
+def _products_in(score: Expr) -> list[Expr]:
+    return find(score, lambda expr: expr.op == "product")

@@ -1,0 +1,134 @@
+"""Finds the tensor behind a matmul's operand, before it was repeated, copied, cast or scaled."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from . import refusal
+from .index import Index, Indexer, Variable, variables_in
+from .lift import GATHERS, Lifter
+from .pointwise import Unsupported
+from .trace import Size, Value
+from .views import broadcast, source_of
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_MAX_STEPS = 48
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Positions `start + step * n` of an axis, where `n` counts through the variables."""
+
+    variables: tuple[Variable, ...]
+    start: Size
+    step: Size
+
+
+@dataclass(frozen=True)
+class View:
+    """A value as an array over loop variables."""
+
+    value: Value
+    axes: tuple[Axis, ...]
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [variable for axis in self.axes for variable in axis.variables]
+
+    @property
+    def strides(self) -> dict[Variable, Size]:
+        found = {}
+        for axis, stride in zip(self.axes, self.value.strides, strict=True):
+            stride *= axis.step
+            for variable in reversed(axis.variables):
+                found[variable] = stride
+                stride *= variable.size
+        return found
+
+
+@dataclass(frozen=True)
+class Operand:
+    view: View
+    dtype: torch.dtype  # the narrowest that it passed through, which holds it exactly
+    scale: float
+    bypassed: tuple[Value, ...]
+
+
+def view_of(indexer: Indexer, value: Value, index: Index) -> View | None:
+    """None unless slicing and reshaping can express the index."""
+    axes = []
+    for position in index:
+        if (digits := indexer.digits(position)) is None:
+            return None
+        axes.append(Axis(tuple(digits[0]), position.offset, digits[1]))
+    view = View(value, tuple(axes))
+    return view if len(view.variables) == len(variables_in(index)) else None
+
+
+def find_operand(indexer: Indexer, value: Value, index: Index, features: list[Variable]) -> Operand:
+    """The smallest tensor that the operand can be read from, and of those one with adjacent features."""
+    if value.dtype not in FLOATS:
+        raise refusal.Refusal(f"it computes in {value.dtype}", "use float16, bfloat16 or float32", value)
+    state = Operand(View(value, ()), value.dtype, 1.0, ())
+    found: list[Operand] = []
+    for _ in range(_MAX_STEPS):
+        if view := view_of(indexer, state.view.value, index):
+            found.append(replace(state, view=view))
+        if (earlier := _step_back(indexer, state, index)) is None:
+            break
+        state, index = earlier
+    if not found:
+        raise refusal.irregular_layout()
+
+    def cost(operand: Operand) -> tuple[int, bool, int]:
+        adjacent = not features or operand.view.strides.get(features[-1]) == 1
+        return indexer.sizes.count(v.size for v in operand.view.variables), not adjacent, -len(operand.bypassed)
+
+    return min(found, key=cost)
+
+
+def _step_back(indexer: Indexer, state: Operand, index: Index) -> tuple[Operand, Index] | None:
+    value = state.view.value
+    if value.op is None:
+        return None
+    source = source_of(indexer, value, index) or _gathered_from(indexer, value, index)
+    if value.name == "_to_copy" and value.inputs[0].fake.device == value.fake.device:
+        before = value.inputs[0].dtype
+        if before in FLOATS and {before, state.dtype} != {torch.float16, torch.bfloat16}:
+            source = value.inputs[0], index
+            state = replace(state, dtype=min(before, state.dtype, key=lambda dtype: dtype.itemsize))
+    elif value.name in ("mul", "div") and value.dtype == state.dtype:  # or the unscaled value might overflow its cast
+        source, factor = _unscaled(indexer, value, index)
+        state = replace(state, scale=state.scale * factor)
+    if source is None:
+        return None
+    return replace(state, view=View(source[0], ()), bypassed=(*state.bypassed, value)), source[1]
+
+
+def _gathered_from(indexer: Indexer, value: Value, index: Index) -> tuple[Value, Index] | None:
+    """A gather by a regular pattern, as when heads are repeated by `k[:, arange(heads) // group]`."""
+    if value.name not in GATHERS:
+        return None
+    try:
+        source, at = GATHERS[value.name](Lifter(indexer), value, index)
+    except Unsupported:
+        return None
+    return (source, at) if all(isinstance(atom, Variable) for position in at for atom in position.terms) else None
+
+
+def _unscaled(indexer: Indexer, value: Value, index: Index) -> tuple[tuple[Value, Index] | None, float]:
+    if value.named.get("rounding_mode") is None:
+        for tensor, other in (value.args[:2], value.args[1::-1])[: 2 if value.name == "mul" else 1]:
+            small = not isinstance(other, Value) or not set(other.shape) - {1}
+            if isinstance(tensor, Value) and tensor.dtype == value.dtype and small:
+                try:
+                    number = Lifter(indexer).argument(other, index)
+                except Unsupported:
+                    continue
+                if number.is_const and number.value and math.isfinite(number.value):
+                    factor = number.value if value.name == "mul" else 1 / number.value
+                    return (tensor, broadcast(index, tensor)), factor
+    return None, 1.0

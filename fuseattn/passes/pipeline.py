@@ -1,0 +1,146 @@
+"""The whole pass: probe, match, plan and splice."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..cost.describe import describe
+from ..cost.gpus import Gpu
+from ..cost.roofline import Estimate, choose
+from ..errors import warn_of_fallback
+from ..ir.masks import find_mask
+from ..ir.tiles import key_ranges
+from ..options import Options
+from ..report.sites import Site
+from . import locate, traffic
+from . import torch_private as private
+from .contractions import Candidate, between, candidates, first_matmuls
+from .match import Attention, match
+from .probe import probe
+from .refusal import NotAttention, Refusal
+from .sizes import Sizes
+from .splice import Choice, Splicer
+from .trace import Value
+
+_MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|attention|encoder_layer", re.IGNORECASE)
+_MIN_SCHEDULED_KEYS = 512  # below this, a scan costs more than it can save
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the pass needs to know of the device that a site's tensors are on."""
+
+    gpu_of: Callable[[torch.device], Gpu]
+    runs_kernels: Callable[[torch.device], bool]
+
+
+def may_hold_attention(module: fx.GraphModule) -> bool:
+    """A quick look at the names of the operators, to spare most other graphs the probe."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    calls = (node for graph in graphs for node in graph.nodes if node.op.startswith("call"))
+    return any(node.op == "call_module" or _MAY_NORMALISE.search(str(node.target)) for node in calls)
+
+
+def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, hardware: Hardware) -> list[Site]:
+    """Fuses in place. A fault leaves a site, or the whole graph, as it was."""
+    if not may_hold_attention(module):
+        return []
+    try:
+        trace = probe(module, inputs)
+        run = _Rewrite(Sizes(trace.shape_env), Splicer(trace, Sizes(trace.shape_env)), options, hardware, set())
+        found = list(candidates(trace, run.sizes))
+    except Exception as error:
+        return [_fault(error, next(n for n in reversed(module.graph.nodes) if n.op != "output"))]
+    sites = [site for candidate in found for site in run.sites_of(candidate)]
+    if any(site.fused for site in sites):
+        run.splicer.erase_dead_code()
+        for part in module.modules():
+            if isinstance(part, fx.GraphModule):
+                part.recompile()
+    return sites
+
+
+def _fault(error: Exception, node: fx.Node) -> Site:
+    if private.is_compiler_signal(error):
+        raise error
+    warn_of_fallback("the analysis failed, so attention is left unfused", error)
+    reason = f"the analysis failed with {type(error).__name__}"
+    return Site(False, None, reason, None, locate.module_path(node), locate.source_line(node), 0, 0)
+
+
+@dataclass
+class _Rewrite:
+    sizes: Sizes
+    splicer: Splicer
+    options: Options
+    hardware: Hardware
+    counted: set[Value]  # a mask that layers share is built once
+
+    def sites_of(self, candidate: Candidate) -> list[Site]:
+        try:
+            try:
+                return self._fused(candidate)
+            except Refusal as refusal:
+                return self._declined(candidate, refusal)
+        except NotAttention:
+            return []
+        except Exception as error:
+            return [_fault(error, candidate.normalisers[0].step.node)]
+
+    def _fused(self, candidate: Candidate) -> list[Site]:
+        nodes = [normaliser.step.node for normaliser in candidate.normalisers]
+        if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
+            raise Refusal("it is torch's own attention, and take_over_sdpa is off")
+        if any(private.is_subclass(operand.fake) for operand in candidate.second.operands):
+            raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
+        found = match(candidate, self.sizes)
+        plans = [self._plan(attention) for attention in found.attentions]
+        self.splicer.splice(found, [choice for choice, _ in plans])
+        before = traffic.eager_bytes((found.region | found.bypassed) - self.counted, self.sizes) // len(plans)
+        self.counted |= found.bypassed
+        return [
+            Site(True, estimate.plan.variant, None, None, locate.module_path(node), locate.source_line(node), before,
+                 estimate.hbm_bytes + traffic.captured_bytes(attention, self.sizes))
+            for attention, (_, estimate), node in zip(found.attentions, plans, nodes * len(plans), strict=False)
+        ]  # fmt: skip
+
+    def _plan(self, attention: Attention) -> tuple[Choice, Estimate]:
+        """At the example's sizes. The operator plans again at launch, by the same model."""
+        batch, heads, group, queries, keys, key_size, value_size = (
+            self.sizes.example(attention.axes.size(name))
+            for name in ("batch", "head", "group", "query", "key", "summed", "feature")
+        )
+        problem = describe(
+            attention.spec,
+            (batch, heads, group, queries, key_size),
+            (batch, heads, 1, keys, value_size),
+            max(dtype.itemsize for dtype in attention.dtypes),
+            [self.sizes.example(scalar) for scalar in attention.slots.scalars],
+        )
+        device = attention.operands[0].view.value.fake.device
+        estimate = choose(problem, self.hardware.gpu_of(device), self.options.variant)
+        may_be_long = keys >= _MIN_SCHEDULED_KEYS or not isinstance(attention.axes.size("key"), int)
+        scans = may_be_long and self.hardware.runs_kernels(device) and not key_ranges(find_mask(attention.spec.score)).tight
+        plan = estimate.plan
+        tile = (plan.rows if plan.kernel == "hopper" else 128, max(plan.keys, 64)) if scans else None
+        return Choice(self.options.variant, tile), estimate
+
+    def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Site]:
+        if refusal.warn:
+            warn_of_fallback(f"an attention is left unfused because {refusal.reason}")
+        try:
+            products = first_matmuls(candidate, self.sizes)[0][: len(candidate.normalisers)]
+            region = between(products or candidate.normalisers, candidate.weights) | {candidate.second.result}
+            before = traffic.eager_bytes(region, self.sizes) // len(candidate.normalisers)
+        except Refusal:  # the sizes depend on the data
+            before = 0
+        culprit = refusal.culprit and locate.source_line(refusal.culprit.step.node)
+        site = Site(False, None, refusal.reason, refusal.hint, "", None, before, before)
+        nodes = [normaliser.step.node for normaliser in candidate.normalisers]
+        return [replace(site, module=locate.module_path(n), source=culprit or locate.source_line(n)) for n in nodes]

@@ -1,0 +1,136 @@
+"""Runs an FX graph on fake tensors, to learn what each node does in terms of ATen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from . import torch_private as private
+from .recorder import Recorder, tensors_in
+from .torch_private import pytree
+from .trace import Step, Trace, Value, size_of
+
+# Operators that only wrap a subgraph, with the position of that argument.
+_WRAPPERS = {"tag_activation_checkpoint": 0, "wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+
+
+def probe(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
+    mode, fakes = private.fakify(inputs)
+    recorder = Recorder()
+    trace = Trace(recorder.values, {}, mode.shape_env, {}, [])
+    with private.faking(mode):
+        # A graph may change a shape in place, and Inductor will trace the same fakes next.
+        fakes = [x.detach().requires_grad_(x.requires_grad) if _reshapes_inputs(module, x) else x for x in fakes]
+        with recorder:
+            results = _Probe(module, recorder, trace).run(*fakes, enable_io_processing=False)
+            recorder.mark_escaping(tensors_in(results))
+            for n, fake in enumerate(fakes):
+                if isinstance(fake, Tensor) and recorder.current(fake).memory.writes:
+                    trace.written_inputs.append(n)
+    for value in trace.values:
+        if value.name == "input":
+            for write in value.memory.writes:
+                write.escapes = True
+    for value in reversed(trace.values):
+        value.live = value.escapes or any(user.live for user in value.users)
+    return trace
+
+
+def written_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[int]:
+    """The positions of the inputs that the graph may write to."""
+    try:
+        return probe(module, inputs).written_inputs
+    except Exception:
+        return [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
+
+
+def _reshapes_inputs(module: fx.GraphModule, fake: Any) -> bool:
+    names = ("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_")
+    return isinstance(fake, Tensor) and any(module.graph.find_nodes(op="call_method", target=name) for name in names)
+
+
+class _Probe(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, recorder: Recorder, trace: Trace) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False
+        self._recorder, self._trace = recorder, trace
+        self._symbols = trace.symbols.setdefault(module.graph, {})
+
+    def run_node(self, node: fx.Node) -> Any:
+        recorder = self._recorder
+        step = Step(node, len(self._trace.steps), torch.is_grad_enabled(), pure=node.op.startswith("call"))
+        recorder.step = self._trace.steps[node] = step
+        for source in node.all_input_nodes:
+            self._note_home(source, self.env[source], step.number - 1)
+        result = self._result_of(node)
+        recorder.step = step
+        step.needs_grad = any(tensor.requires_grad for tensor in tensors_in(result))
+        step.pure &= bool(tensors_in(result))
+        self._note_home(node, result, step.number)
+        if node.op == "placeholder":
+            self._note_symbols(node, result)
+        return result
+
+    def _note_home(self, node: fx.Node, result: Any, since: int) -> None:
+        if isinstance(result, Tensor):
+            value = self._recorder.current(result)
+            if all(home is not node for home, _ in value.homes):
+                value.homes.append((node, since))
+
+    def _note_symbols(self, node: fx.Node, result: Any) -> None:
+        sizes = enumerate(result.shape) if isinstance(result, Tensor) else [(None, result)]
+        for axis, size in sizes:
+            if isinstance(size, torch.SymInt) and isinstance(symbol := size_of(size), sympy.Symbol):
+                self._symbols.setdefault(symbol, (node, axis))
+
+    def _result_of(self, node: fx.Node) -> Any:
+        higher_order = isinstance(node.target, private.HigherOrderOperator)
+        if higher_order and node.target.__name__ in _WRAPPERS:  # type: ignore[union-attr]
+            return self._descend(node)
+        example = node.meta.get("example_value", node.meta.get("val"))
+        if higher_order or (node.meta.get("unbacked_bindings") and node.op != "placeholder"):
+            return self._skip(node, example, may_write=higher_order)
+        return super().run_node(node)
+
+    def _descend(self, node: fx.Node) -> Any:
+        """Values become opaque at a subgraph's boundary, so that a site lies within one graph."""
+        name = node.target.__name__  # type: ignore[union-attr]
+        args = self.fetch_args_kwargs_from_env(node)[0]
+        at = _WRAPPERS[name]
+        step = self._recorder.step
+
+        def body(*inputs: Any) -> Any:
+            inputs = pytree.tree_map_only(Tensor, self._sealed, inputs)
+            results = _Probe(args[at], self._recorder, self._trace).run(*inputs)
+            self._recorder.step = step
+            return pytree.tree_map_only(Tensor, self._sealed, results)
+
+        step.pure = False
+        return node.target(*args[:at], body, *args[at + 1 :]) if at else body(*args[1:])  # type: ignore[operator]
+
+    def _sealed(self, tensor: Tensor) -> Tensor:
+        inner: Value = self._recorder.current(tensor)
+        alias = torch.ops.aten.alias.default(tensor)
+        self._recorder.opaque(alias, [inner], "subgraph boundary")
+        return alias
+
+    def _skip(self, node: fx.Node, example: Any, may_write: bool) -> Any:
+        """Stands in for a node that cannot be run, by the results that the tracer saw."""
+        tensors = tensors_in(self.fetch_args_kwargs_from_env(node))
+        inputs = [self._recorder.current(tensor) for tensor in tensors]
+        self._recorder.mark_escaping(tensors)
+        if may_write:
+            for tensor in tensors:
+                self._recorder.overwrite(tensor, self._recorder.opaque(tensor, inputs))
+
+        def like(seen: Tensor) -> Tensor:
+            tensor = torch.empty_strided(seen.shape, seen.stride(), dtype=seen.dtype, device=seen.device)
+            tensor = tensor.requires_grad_().clone() if seen.requires_grad else tensor
+            self._recorder.opaque(tensor, inputs, str(getattr(node.target, "__name__", node.target)))
+            return tensor
+
+        return pytree.tree_map_only(Tensor, like, example)

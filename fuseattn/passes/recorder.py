@@ -1,0 +1,144 @@
+"""Records the ATen operators that run on fake tensors, turning each write in place into a new value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import torch_private as private
+from .textbook import SPELLED_OUT
+from .torch_private import OpOverload, pytree
+from .trace import Memory, Step, Value, size_of
+
+aten = torch.ops.aten
+_QUERIES = ("prim::", "sym_", "is_contiguous", "is_strides_like", "is_non_overlapping", "is_same_size", "dim", "size",
+            "stride", "numel", "storage_offset", "_assert_tensor_metadata")  # fmt: skip
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class Recorder(private.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[Value] = []
+        self.step: Step
+        self._memories: dict[int, Memory] = {}
+        self._held: dict[int, tuple[Value, int]] = {}  # by a tensor's id: its value, and the writes that this reflects
+        self._first: dict[int, Value] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = private.op_name(op)
+        if name.startswith(_QUERIES):
+            return op(*args, **kwargs)
+        if private.is_composite(op):  # these arrive whole where autograd is off altogether
+            with self:
+                return op.decompose(*args, **kwargs)
+        if name in ("lift_fresh", "lift_fresh_copy") and id(args[0]) not in self._held:
+            return self._constant(op, args[0])
+        inputs = pytree.tree_map_only(Tensor, self.current, (args, kwargs))
+        result = op(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in op.tags and name not in SPELLED_OUT:
+            self.step.pure = False
+        if written := private.written_arguments(op):
+            named = private.named_arguments(op, args, kwargs)
+            self._record_writes(op, inputs, tensors_in([named[argument] for argument in written]))
+        elif not tensors_in(result):
+            self.mark_escaping(tensors_in((args, kwargs)))
+        else:
+            for part, tensor in enumerate(result) if isinstance(result, (tuple, list)) else [(None, result)]:
+                if isinstance(tensor, Tensor):
+                    self.add(name, op, *inputs, part, tensor)
+            if name in SPELLED_OUT:
+                self._spell_out(op, args, kwargs, result)
+        return result
+
+    def add(self, name: str, op: OpOverload | None, args: Any, kwargs: Any, part: int | None, tensor: Tensor) -> Value:
+        memory = self._memories.setdefault(private.storage_key(tensor), Memory())
+        value = Value(name, op, tuple(args), dict(kwargs), part, tensor, memory, self.step, len(self.values))
+        self.values.append(value)
+        self._held[id(tensor)] = value, len(memory.writes)
+        self._first.setdefault(id(tensor), value)
+        return value
+
+    def opaque(self, tensor: Tensor, inputs: Iterable[Value], name: str = "opaque") -> Value:
+        return self.add(name, None, inputs, {}, None, tensor)
+
+    def overwrite(self, tensor: Tensor, value: Value) -> None:
+        """Notes that `value`, which `tensor` now holds, came about by a write to its memory."""
+        value.memory.writes.append(value)
+        value.memory.changes.append(self.step)
+        self._held[id(tensor)] = value, len(value.memory.writes)
+        self.step.pure = False
+
+    def mark_escaping(self, tensors: Iterable[Tensor]) -> None:
+        self.step.pure = False
+        for tensor in tensors:
+            self.current(tensor).escapes = True
+
+    def current(self, tensor: Tensor) -> Value:
+        """What a tensor holds now, after any writes through its aliases."""
+        if id(tensor) not in self._held:
+            memory = self._memories.get(private.storage_key(tensor))
+            aliases = [value for value in self.values if value.memory is memory] if memory else []
+            return self.opaque(tensor, aliases, "opaque" if aliases else "input")
+        value, seen = self._held[id(tensor)]
+        writes = value.memory.writes[seen:]
+        if not writes:
+            return value
+        if _same_elements(tensor, writes[-1].fake):
+            return self.add("reshape", aten.reshape.default, (writes[-1], list(tensor.shape)), {}, None, tensor)
+        view = self._first[id(tensor)]
+        if view.is_view and view.shape == value.shape and view.inputs[0].fake is not tensor:
+            base = self.current(view.inputs[0].fake)
+            if base.op is not None and base.shape == view.inputs[0].shape:
+                return self.add(view.name, view.op, (base, *view.args[1:]), view.kwargs, view.part, tensor)
+        return self.opaque(tensor, [value, *writes], "partial write")
+
+    def _constant(self, op: OpOverload, data: Tensor) -> Tensor:
+        result = op(data)
+        real = getattr(data, "constant", None) if isinstance(data, private.FakeTensor) else data
+        with private.outside_modes():
+            numbers = [real.item()] if real is not None and real.numel() == 1 and not real.is_meta else []
+        self.add("constant", None, numbers, {}, None, result)
+        return result
+
+    def _record_writes(self, op: OpOverload, inputs: Any, written: list[Tensor]) -> None:
+        functional = private.out_of_place(op) if len(written) == 1 else None
+        for tensor in written:
+            if functional is not None and torch.Tag.nondeterministic_seeded not in op.tags:
+                value = self.add(private.op_name(functional), functional, *inputs, None, tensor)
+            else:
+                value = self.opaque(tensor, pytree.tree_leaves(inputs), private.op_name(op))
+            if torch.Tag.inplace_view in op.tags:
+                value.memory.changes.append(self.step)
+            else:
+                self.overwrite(tensor, value)
+
+    def _spell_out(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
+        if any(private.is_subclass(tensor) for tensor in tensors_in(args)):
+            return
+        with self:
+            spelled = SPELLED_OUT[private.op_name(op)](private.named_arguments(op, args, kwargs))
+        for tensor, same in zip(result if isinstance(result, tuple) else (result,), spelled or (), strict=False):
+            if tensor is not None and same is not None:
+                self.add("clone", aten.clone.default, (self.current(same),), {}, None, tensor)
+
+
+def _same_elements(left: Tensor, right: Tensor) -> bool:
+    """Whether two views of one storage list the same elements in the same order."""
+    return _span(left) is not None and _span(left) == _span(right) and left.dtype == right.dtype
+
+
+def _span(tensor: Tensor) -> tuple[Any, Any] | None:
+    count: Any = 1
+    for size, stride in zip(map(size_of, reversed(tensor.shape)), map(size_of, reversed(tensor.stride())), strict=True):
+        if size != 1 and stride != count:
+            return None
+        count *= size
+    return size_of(tensor.storage_offset()), count

@@ -1,0 +1,166 @@
+"""Puts the operator into the FX graph in place of a matched region."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+
+from ..ir.build import rewrite
+from ..ir.expr import Expr, load, scalar
+from ..ir.masks import Mask, find_mask
+from ..ir.text import mask_text, spec_text
+from . import legality
+from .axes import Slots
+from .emit import Emitter
+from .lift import RangeCheck
+from .match import Attention, Match
+from .refusal import Refusal
+from .sizes import Sizes
+from .torch_private import assert_async
+from .trace import Step, Trace, Value
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one attention is to be called."""
+
+    variant: str | None  # where it is forced
+    schedule_tile: tuple[int, int] | None  # where its mask is worth a scan
+
+
+class Splicer:
+    """Takes sites in the order in which they run, so that a later one can share what an earlier one emitted."""
+
+    def __init__(self, trace: Trace, sizes: Sizes) -> None:
+        self._trace, self._sizes = trace, sizes
+        self._shared: dict[Hashable, fx.Node] = {}
+        self._order = {node: float(step.number) for node, step in trace.steps.items()}
+        self._ends: set[Step] = set()
+        self._orphans: list[fx.Node] = []
+
+    def splice(self, match: Match, choices: list[Choice]) -> None:
+        """Raises `Refusal`, or on a fault anything else, with the graph as it was."""
+        end = match.result.value.step
+        replaced = [match.result.value, *(view.value for a in match.attentions for view in a.row_outputs)]
+        stale = legality.dependents(replaced, match.region | match.bypassed, end)
+        inputs = [v for a in match.attentions for v in (*(o.view.value for o in a.operands), *a.slots.tensors)]
+        legality.check_replaceable(stale, inputs, match.region, end)
+        if end in self._ends:
+            raise Refusal("it shares one operator of the graph with another attention")
+        emit = Emitter(self._trace, self._sizes, end, stale, after=end.node)
+        shared = dict(self._shared)
+        try:
+            self._emit_results(emit, match, choices, shared)
+            moves = [(home, emit.value(value)) for value in sorted(stale, key=lambda value: value.position)
+                     for home, _ in value.homes if home.graph is emit.graph and self._later_users(home, end)]  # fmt: skip
+        except BaseException:
+            emit.undo()
+            raise
+        self._shared = shared
+        self._ends.add(end)
+        for old, new in moves:
+            self._redirect(old, new, end)
+        for value in stale:
+            value.homes = [(emit.known[value], end.number)] if value in emit.known else []
+        for node in emit.added:
+            self._order[node] = end.number
+
+    def _later_users(self, node: fx.Node, end: Step) -> list[fx.Node]:
+        return [user for user in node.users if self._order.get(user, end.number) > end.number]
+
+    def _redirect(self, old: fx.Node, new: fx.Node, end: Step) -> None:
+        # Without these, AOTAutograd's cache is bypassed.
+        new.meta.update({key: old.meta[key] for key in ("example_value", "val") if key in old.meta})
+        for user in self._later_users(old, end):
+            user.replace_input_with(old, new)
+        self._orphans.append(old)
+
+    def _emit_results(self, emit: Emitter, match: Match, choices: list[Choice], shared: dict[Hashable, fx.Node]) -> None:
+        parts = []
+        for attention, choice in zip(match.attentions, choices, strict=True):
+            results = _emit_call(emit, attention, choice, shared)
+            axes = attention.axes
+            parts.append(emit.shaped_like(emit.item(results, 0), (*axes.rows, axes.feature), match.result))
+            for n, view in enumerate(attention.row_outputs):
+                row = emit.shaped_like(emit.call(aten.select.int, emit.item(results, 1), 4, n), axes.rows, view)
+                emit.known[view.value] = emit.with_strides_of(emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value)
+        total = functools.reduce(functools.partial(emit.call, aten.add.Tensor), parts)
+        if len(parts) > 1:
+            total = emit.call(aten.to.dtype, total, match.result.value.dtype)
+        emit.known[match.result.value] = emit.with_strides_of(total, match.result.value)
+
+    def erase_dead_code(self) -> None:
+        """Spares Inductor the tracing. What has side effects stays, for it to remove."""
+        while self._orphans:
+            node = self._orphans.pop()
+            step = self._trace.steps.get(node)
+            if not node.users and self._order.pop(node, None) is not None and (step is None or step.pure):
+                self._orphans += node.all_input_nodes
+                node.graph.erase_node(node)
+
+
+def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict[Hashable, fx.Node]) -> fx.Node:
+    def once(key: Hashable, make: Callable[[], fx.Node]) -> fx.Node:
+        # Inductor does not merge identical calls of a custom operator.
+        if (emit.graph, key) not in shared:
+            shared[emit.graph, key] = make()
+        return shared[emit.graph, key]
+
+    axes, (q, k, v) = attention.axes, attention.operands
+    device = q.view.value.fake.device
+    operands = (
+        emit.arranged(q.view, (*axes.rows, axes.summed), attention.dtypes[0], expand=range(5)),
+        emit.arranged(k.view, (axes.batch, axes.head, (), axes.key, axes.summed), attention.dtypes[1], expand=(3, 4)),
+        emit.arranged(v.view, (axes.batch, axes.head, (), axes.key, axes.feature), attention.dtypes[2], expand=(3, 4)),
+    )
+    for check in attention.checks:
+        once(check, functools.partial(_emit_check, emit, check))
+    arguments = (*operands, *_captured(emit, attention.slots, device), spec_text(replace(attention.spec, variant=choice.variant)))
+    if choice.schedule_tile is None:
+        return emit.call(torch.ops.fuseattn.attention.default, *arguments)
+    mask, slots = _own_slots(find_mask(attention.spec.score), attention.slots)
+    read = frozenset().union(*(root.reads for root in mask.roots)) | {"query", "key"}
+    sizes = tuple(axes.size(name) if name in read else 1 for name in ("batch", "head", "group", "query", "key"))
+    tile = list(choice.schedule_tile)
+    schedule = once(
+        (mask, tuple(slots.tensors), tuple(slots.scalars), sizes, choice.schedule_tile),
+        lambda: emit.call(
+            torch.ops.fuseattn.tile_schedule.default, *_captured(emit, slots, device), mask_text(mask), emit.shape(sizes), tile, device
+        ),
+    )
+    return emit.call(torch.ops.fuseattn.attention.default, *arguments, schedule, tile)
+
+
+def _captured(emit: Emitter, slots: Slots, device: torch.device) -> tuple[list[fx.Node], list[object]]:
+    def on_device(value: Value) -> fx.Node:
+        node = emit.value(value)
+        return node if value.fake.device == device else emit.call(aten._to_copy.default, node, device=device)
+
+    return [on_device(value) for value in slots.tensors], emit.shape(slots.scalars)
+
+
+def _own_slots(mask: Mask, slots: Slots) -> tuple[Mask, Slots]:
+    """The mask with its slots numbered afresh, so that it is the same in every layer that shares it."""
+    own = Slots()
+
+    def renumbered(expr: Expr) -> Expr | None:
+        if expr.op == "load":
+            return load(own.tensor(slots.tensors[expr.value]), expr.dtype, (rewrite(at, renumbered) for at in expr.args))
+        return scalar(own.scalar(slots.scalars[expr.value[0]]), expr.value[1]) if expr.op == "scalar" else None
+
+    keep, full = rewrite(mask.keep, renumbered), rewrite(mask.full, renumbered)
+    return Mask(keep, full, mask.anchor and rewrite(mask.anchor, renumbered)), own
+
+
+def _emit_check(emit: Emitter, check: RangeCheck) -> fx.Node:
+    """Inductor fuses the indices' producers into this reduction, so it stores nothing."""
+    indices = emit.value(check.indices)
+    above, below = emit.call(aten.ge.Scalar, indices, emit.size(check.low)), emit.call(aten.lt.Scalar, indices, emit.size(check.size))
+    valid = emit.call(aten.all.default, emit.call(aten.logical_and.default, above, below))
+    return emit.call(assert_async, valid, "index out of range in an attention's mask or bias")

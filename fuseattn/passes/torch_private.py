@@ -1,0 +1,185 @@
+"""Every use of a private torch API, so that a new release breaks one file at most."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "ShapeEnv", "TorchDispatchMode", "guard_scalar", "pytree"]
+
+outside_modes = _disable_current_modes
+is_subclass = is_traceable_wrapper_subclass
+assert_async = torch.ops.aten._assert_async.msg
+TORCH_ATTENTION_NAMES = ("scaled_dot_product", "multi_head_attention", "transformer_encoder_layer", "MultiheadAttention")
+
+
+def fakify(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
+    """Fake twins of a graph's inputs, with the symbolic sizes that Dynamo or the exporter gave them."""
+    context = torch._guards.TracingContext.try_get()
+    mode = torch._guards.detect_fake_mode(inputs) or FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+    def twin(value: Any) -> Any:
+        if not isinstance(value, Tensor) or (isinstance(value, FakeTensor) and value.fake_mode is mode):
+            return value
+        if context is not None and value in context.tensor_to_context:
+            symbolic = context.tensor_to_context[value]
+            return mode.from_tensor(value, symbolic_context=symbolic, source=symbolic.tensor_source)
+        return mode.from_tensor(value, static_shapes=True)
+
+    return mode, [twin(value) for value in inputs]
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Runs operators on fake tensors, and undoes what a graph may leave changed."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, mode, "allow_non_fake_inputs", mode.allow_non_fake_inputs)
+        mode.allow_non_fake_inputs = True
+        stack.callback(torch.clear_autocast_cache)  # it must not keep fake tensors
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        with mode, enable_python_dispatcher():
+            yield
+
+
+def storage_key(tensor: Tensor) -> int:
+    has_storage = tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return tensor.untyped_storage()._cdata if has_storage else id(tensor)
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op._can_decompose()
+
+
+def op_name(op: OpOverload) -> str:
+    """`add` for aten.add.Tensor. Operators of other libraries keep their namespace."""
+    return op._schema.name.removeprefix("aten::")
+
+
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument by its name in the schema, defaults included."""
+    formal = op._schema.arguments
+    return {a.name: args[n] if n < len(args) else kwargs.get(a.name, a.default_value) for n, a in enumerate(formal)}
+
+
+def written_arguments(op: OpOverload) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """`add.Tensor` for `add_.Tensor`."""
+    name = op_name(op)
+    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") and "::" not in name else None
+    wanted = [(a.name, a.type) for a in op._schema.arguments]
+    overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    return next((other for other in overloads if [(a.name, a.type) for a in other._schema.arguments] == wanted), None)
+
+
+def symbolic_expression(number: torch.SymInt) -> sympy.Expr:
+    return number.node.expr
+
+
+def size_hint(shape_env: ShapeEnv, expr: sympy.Basic) -> sympy.Basic:
+    """The expression at the example's sizes. It keeps the symbols that depend on data."""
+    return expr.xreplace(shape_env.backed_var_to_val)
+
+
+def is_statically_true(shape_env: ShapeEnv, condition: sympy.Basic) -> bool:
+    return shape_env._maybe_evaluate_static(condition) is sympy.true
+
+
+def emit_size(graph: fx.Graph, size: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node]) -> Any:
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    result = sympy_interp(PythonReferenceAnalysis, {s: fx.Proxy(node, tracer) for s, node in symbols.items()}, size)
+    return result.node if isinstance(result, fx.Proxy) else result
+
+
+def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def inductor_options() -> dict[str, Any]:
+    """The name and current value of every option."""
+    from torch._inductor import config
+
+    return config.get_config_copy()
+
+
+def inductor_setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name)
+
+
+def inductor_mode_options(mode: str | None) -> dict[str, Any]:
+    """The options that a mode sets, or with None a table of all modes."""
+    from torch._inductor import list_mode_options
+
+    return list_mode_options(mode)
+
+
+def validate_inductor_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Checks types just as `backend="inductor"` would."""
+    return torch._TorchCompileInductorWrapper(None, options, None).config
+
+
+def custom_pass_base() -> type:
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    return CustomGraphPass
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def is_compiler_signal(error: BaseException) -> bool:
+    """Whether an exception is Dynamo's way to restart or skip a frame, and no fault."""
+    from torch._dynamo import exc
+
+    return isinstance(error, (exc.RestartAnalysis, exc.SkipFrame))
+
+
+def frame_being_compiled() -> types.CodeType:
+    return torch._guards.TracingContext.get().traced_code[0]
+
+
+def ends_in_graph_break(graph: fx.GraphModule) -> bool:
+    return bool(getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def forget_compiled(code: types.CodeType) -> None:
+    torch._dynamo.reset_code(code)
+
+
+def unlimited_recompiles() -> contextlib.AbstractContextManager[None]:
+    return torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096)
+
+
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` was given, if this is its result."""
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        return model._orig_mod
+    return torch._dynamo.eval_frame.innermost_fn(model) if isinstance(model, types.FunctionType) else model

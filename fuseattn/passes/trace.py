@@ -1,0 +1,107 @@
+"""The throwaway ATen trace that the matcher reads. Each value is written once and knows its place in the FX graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from .torch_private import OpOverload, ShapeEnv, named_arguments, pytree, symbolic_expression
+
+Size = int | sympy.Expr
+# These take only the shape, type or device of their first argument.
+_SHAPE_READERS = frozenset(
+    ["zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"]
+    + ["fill", "zero", "copy"]
+)
+
+
+def size_of(number: int | torch.SymInt) -> Size:
+    if isinstance(number, int):
+        return number
+    expr = symbolic_expression(number)
+    return int(expr) if expr.is_Integer else expr
+
+
+@dataclass(eq=False)
+class Step:
+    """The run of one FX node."""
+
+    node: fx.Node
+    number: int
+    grad_enabled: bool
+    needs_grad: bool = False
+    pure: bool = True  # whether the node may be erased once nothing reads it
+
+
+@dataclass(eq=False)
+class Memory:
+    """One storage, shared by all its views."""
+
+    writes: list[Value] = field(default_factory=list)
+    changes: list[Step] = field(default_factory=list)  # the writes, and changes of a view's shape in place
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    name: str  # of the operator that made it; "input", "constant" and "opaque" have none
+    op: OpOverload | None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    part: int | None  # which result, where the operator has several
+    fake: Tensor
+    memory: Memory
+    step: Step
+    position: int
+    users: list[Value] = field(default_factory=list)
+    homes: list[tuple[fx.Node, int]] = field(default_factory=list)  # FX nodes that hold it after a given step
+    live: bool = False
+    escapes: bool = False  # read by the graph's caller, or by something that the trace cannot see into
+
+    def __post_init__(self) -> None:
+        self._sizes = tuple(self.fake.shape)
+        self._strides = self.fake.stride() if self.fake.layout == torch.strided else (0,) * self.fake.dim()
+        self.dtype = self.fake.dtype
+        data = self.args[1:] if self.name in _SHAPE_READERS else self.args
+        self.inputs = list(dict.fromkeys(x for x in pytree.tree_leaves((data, self.kwargs)) if isinstance(x, Value)))
+        for source in self.inputs:
+            source.users.append(self)
+
+    # Read late, since guards may yet replace a symbol.
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(map(size_of, self._sizes))
+
+    @property
+    def strides(self) -> tuple[Size, ...]:
+        return tuple(map(size_of, self._strides))
+
+    @functools.cached_property
+    def named(self) -> dict[str, Any]:
+        return named_arguments(self.op, self.args, self.kwargs) if self.op else {}
+
+    @property
+    def is_view(self) -> bool:
+        return bool(self.inputs) and self.op is not None and self.memory is self.inputs[0].memory and (
+            self not in self.memory.writes
+        )
+
+    def live_users(self) -> Iterator[Value]:
+        return (user for user in self.users if user.live)
+
+    def __repr__(self) -> str:
+        return f"{self.name}{self.position}{list(self.shape)}"
+
+
+@dataclass
+class Trace:
+    values: list[Value]
+    steps: dict[fx.Node, Step]
+    shape_env: ShapeEnv | None
+    symbols: dict[fx.Graph, dict[sympy.Symbol, tuple[fx.Node, int | None]]]  # a node, and the axis of its shape
+    written_inputs: list[int]

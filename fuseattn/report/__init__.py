@@ -1,0 +1,1 @@
+"""What was fused, what was declined and why."""
