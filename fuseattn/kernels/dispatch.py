@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -23,7 +22,6 @@ from .devices import INTERPRETING, gpu_of, runs_kernels
 
 _WORTH_A_COPY = 512  # queries for each key, from which TMA repays copying an operand that it cannot read
 _broken: set[Hashable] = set()
-_interpreter_lock = threading.Lock()  # the interpreter patches Triton's modules while it runs
 
 
 def run_attention(call: Call) -> None:
@@ -57,7 +55,7 @@ def _succeeds(key: Hashable, instead: str, like: Tensor, action: Callable[..., N
     if key in _broken:
         return False
     try:
-        with torch.cuda.device_of(like), _interpreter_lock if INTERPRETING else contextlib.nullcontext():
+        with _launching_on(like):
             action(*args)
     except torch.OutOfMemoryError:
         raise
@@ -66,6 +64,14 @@ def _succeeds(key: Hashable, instead: str, like: Tensor, action: Callable[..., N
         warn_of_fallback(f"a kernel failed to build or launch; using {instead}", error)
         return False
     return True
+
+
+def _launching_on(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    if INTERPRETING:
+        from .interpreter import running
+
+        return running()
+    return torch.cuda.device_of(tensor)
 
 
 def _readable_by_tma(tensor: Tensor) -> bool:

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """The interpreter patches Triton's modules while it runs, and numpy warns of infinities that kernels intend."""
+    with _lock, interpreter.np.errstate(all="ignore"):
+        yield
 
 
 class Math:

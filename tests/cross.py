@@ -1,0 +1,62 @@
+"""Compiles the kernels for a GPU that is not there."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from support import Recording
+from triton.backends.compiler import GPUTarget
+
+from fuseattn import fusion
+from fuseattn.kernels import dispatch
+
+
+class Driver:
+    def __init__(self, gpu):
+        self.architecture = gpu.capability[0] * 10 + gpu.capability[1]
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+def kernels_of(program, args, gpu):
+    """The kernels that the program would launch on this GPU, compiled but not run."""
+    built = []
+    run = triton.JITFunction.run
+
+    def only_compile(self, *args, warmup, **kwargs):
+        built.append(run(self, *args, warmup=True, **kwargs))
+
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", Driver(gpu)))
+        stack.enter_context(mock.patch.object(triton.JITFunction, "run", only_compile))
+        for module in (dispatch, fusion):
+            stack.enter_context(mock.patch.multiple(module, runs_kernels=lambda _: True, gpu_of=lambda _: gpu))
+        torch.compile(program, backend=Recording(), dynamic=False)(*args)
+    return built
+
+
+def _dump(kernel, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def spilled_bytes(kernel):
+    return int(re.search(r"STACK:(\d+)", _dump(kernel, "-res-usage"))[1])
+
+
+def instructions(kernel):
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?) ;", _dump(kernel, "-sass"))

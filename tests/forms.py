@@ -1,0 +1,127 @@
+"""Masks and score expressions for the kernel tests. Each makes a program and its further inputs."""
+
+import math
+
+import torch
+from support import positions, scores
+
+FORMS = {}
+
+
+def form(make):
+    FORMS[make.__name__] = make
+    return make
+
+
+def attention(modify):
+    def program(q, k, v, *extras):
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        return modify(scores(q, k), *positions(q, k), *extras).softmax(-1).to(v.dtype) @ v
+
+    return program
+
+
+def left_padding(q, k):
+    keys = k.shape[2]
+    return torch.arange(keys, device=q.device) >= torch.linspace(0, keys * 0.7, len(q), device=q.device)[:, None]
+
+
+@form
+def dense(q, k):
+    return attention(lambda s, i, j: s), ()
+
+
+@form
+def causal(q, k):
+    return attention(lambda s, i, j: s.masked_fill(j > i, -math.inf)), ()
+
+
+@form
+def window(q, k):
+    return attention(lambda s, i, j: s.masked_fill((j > i) | (i - j > 150), torch.finfo(s.dtype).min)), ()
+
+
+@form
+def padded_with_lowest(q, k):
+    def modify(s, i, j, valid):
+        return s + torch.where((j <= i) & valid[:, None, None], s.new_zeros(()), torch.finfo(s.dtype).min)
+
+    return attention(modify), (left_padding(q, k),)
+
+
+@form
+def padded_with_infinity(q, k):
+    return attention(lambda s, i, j, ok: s.masked_fill((j > i) | ~ok[:, None, None], -math.inf)), (left_padding(q, k),)
+
+
+@form
+def cache_position(q, k):
+    last = torch.linspace(0, k.shape[2] * 0.6, len(q), device=q.device).long()
+    return attention(lambda s, i, j, last: s.where(j <= last.view(-1, 1, 1, 1), -math.inf)), (last,)
+
+
+@form
+def documents(q, k):
+    def modify(s, i, j, ids):
+        return s.masked_fill((ids[:, -len(i) :, None] != ids[:, None, :])[:, None], -math.inf)
+
+    return attention(modify), ((torch.rand(len(q), k.shape[2]) < 0.005).cumsum(1).to(q.device),)
+
+
+@form
+def window_and_first_keys(q, k):
+    return attention(lambda s, i, j: s.where((j <= i) & ((j < 4) | (i - j < 40)), -math.inf)), ()
+
+
+@form
+def mask_tensor(q, k):
+    i, j = positions(q, k)
+    keep = (j <= i) & left_padding(q, k)[:, None, None]
+    mask = torch.where(keep, 0.0, torch.finfo(q.dtype).min).to(q.dtype)
+    return attention(lambda s, i, j, mask: s + mask.masked_fill(mask < 0, torch.finfo(s.dtype).min)), (mask,)
+
+
+@form
+def bias(q, k):
+    return attention(lambda s, i, j, bias: s + bias), (torch.randn(q.shape[1], q.shape[2], k.shape[2]).to(q),)
+
+
+@form
+def table(q, k):
+    def modify(s, i, j, table):
+        return s + table[(j - i).clamp(-20, 20) + 20].permute(2, 0, 1)
+
+    return attention(modify), (torch.randn(41, q.shape[1]).to(q),)
+
+
+@form
+def alibi(q, k):
+    def modify(s, i, j, slopes):
+        return (s + slopes[:, None, None] * (j - i)).masked_fill(j > i, -math.inf)
+
+    return attention(modify), (torch.rand(q.shape[1], device=q.device) / 8,)
+
+
+@form
+def softcap(q, k):
+    return attention(lambda s, i, j: (torch.tanh(s / 3) * 3).masked_fill(j > i, -math.inf)), ()
+
+
+@form
+def window_for_each_head(q, k):
+    def modify(s, i, j, width):
+        return s.masked_fill((i - j).abs() > width[:, None, None], -math.inf)
+
+    return attention(modify), (torch.arange(q.shape[1], device=q.device) * 70,)
+
+
+@form
+def sink_and_logsumexp(q, k):
+    def program(q, k, v, sinks):
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        i, j = positions(q, k)
+        s = scores(q, k).masked_fill(j > i, -math.inf)
+        weights = torch.cat([s, sinks.view(1, -1, 1, 1).expand(*s.shape[:3], 1)], -1).softmax(-1)
+        return (weights[..., :-1] @ v).transpose(1, 2).contiguous(), s.logsumexp(-1)
+
+    return program, (torch.randn(q.shape[1]).to(q),)

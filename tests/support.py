@@ -1,0 +1,111 @@
+"""Runs programs with their attention fused, and holds the results against eager's."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.utils import _pytree as pytree
+
+from fuseattn.cost.candidates import candidates
+from fuseattn.cost.roofline import estimate
+from fuseattn.fusion import rewrite
+from fuseattn.kernels import dispatch
+from fuseattn.options import Options
+from fuseattn.passes import pipeline
+
+
+class Recording:
+    """A backend that fuses and then runs the graph as it is. It keeps the graphs and their sites."""
+
+    def __init__(self, **options):
+        self.options = Options(**options)
+        self.graphs, self.sites = [], []
+
+    def __call__(self, graph, inputs):
+        self.sites += rewrite(graph, inputs, self.options)
+        self.graphs.append(graph)
+        return graph
+
+    def calls(self, name):
+        target = getattr(torch.ops.fuseattn, name).default
+        modules = [part for graph in self.graphs for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
+        return [node for part in modules for node in part.graph.nodes if node.target is target]
+
+
+def qkv(queries=37, keys=None, *, batch=2, heads=3, kv_heads=None, size=16, value_size=None, **placement):
+    kv = (batch, kv_heads or heads, keys or queries)
+    shapes = (batch, heads, queries, size), (*kv, size), (*kv, value_size or size)
+    return tuple(torch.randn(shape).to(**placement) if placement else torch.randn(shape) for shape in shapes)
+
+
+def scores(q, k):
+    return q @ k.transpose(-2, -1) * q.shape[-1] ** -0.5
+
+
+def positions(q, k):
+    """Queries as a column, ending where the keys end, and keys as a row."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    return torch.arange(keys - queries, keys, device=q.device)[:, None], torch.arange(keys, device=q.device)
+
+
+def _widened(x):
+    if isinstance(x, torch.Tensor) and x.is_floating_point():
+        return x.to(torch.float64 if x.dtype == torch.float32 else torch.float32)
+    return x
+
+
+def assert_like_eager(got, program, args):
+    """Eager's shapes, types, strides and NaNs, and at most twice its error against a run in higher precision."""
+    with torch.no_grad():
+        eager = program(*args)
+        exact = eager if isinstance(program, torch.nn.Module) else program(*map(_widened, args))
+    for have, want, truth in zip(*map(pytree.tree_leaves, (got, eager, exact)), strict=True):
+        if want is None:
+            assert have is None
+            continue
+        assert (have.shape, have.dtype) == (want.shape, want.dtype)
+        assert all(a == b for a, b, size in zip(have.stride(), want.stride(), want.shape, strict=True) if size > 1)
+        assert torch.equal(have.isnan(), want.isnan())
+        finite = want.isfinite() & truth.isfinite()
+        have, want, truth = (t[finite].double() for t in (have, want, truth))
+        slack = {torch.bfloat16: 2e-3, torch.float16: 3e-4}.get(pytree.tree_leaves(eager)[0].dtype, 5e-6)
+        assert (have - truth).norm() <= 2 * (want - truth).norm() + slack * (truth.norm() + 0.01 * truth.numel() ** 0.5)
+
+
+def run_fused(program, *args, dynamic=False, **options):
+    backend = Recording(**options)
+    with torch.no_grad():
+        assert_like_eager(torch.compile(program, backend=backend, dynamic=dynamic)(*args), program, args)
+    return backend
+
+
+def assert_fuses(program, *args, sites=1, **options):
+    backend = run_fused(program, *args, **options)
+    assert [site.reason for site in backend.sites] == [None] * sites
+    assert len(backend.calls("attention")) == sites
+    return backend
+
+
+def assert_declined(program, *args, because, **options):
+    backend = run_fused(program, *args, **options)
+    (site,) = backend.sites
+    assert not site.fused and because in site.reason
+    assert not backend.calls("attention")
+    return site
+
+
+@contextlib.contextmanager
+def forcing(wanted):
+    """Makes the operator take the best plan that `wanted` accepts. Yields the plans that it then launched."""
+    launched = []
+
+    def choose(problem, gpu, variant):
+        plans = [plan for plan in candidates(problem, gpu) if wanted(plan)]
+        return min((estimate(plan, problem, gpu) for plan in plans), key=lambda found: found.seconds)
+
+    def choose_and_note(*args):
+        launched.append(choose(*args).plan)
+        return choose(*args)
+
+    with mock.patch.object(pipeline, "choose", choose), mock.patch.object(dispatch, "choose", choose_and_note):
+        yield launched

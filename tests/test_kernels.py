@@ -1,0 +1,88 @@
+"""Each kernel against eager: on a GPU, or in Triton's interpreter when test_interpreter.py starts this file."""
+
+import pytest
+import torch
+from forms import FORMS
+from support import assert_fuses, forcing, qkv
+
+from fuseattn.kernels.devices import INTERPRETING
+from fuseattn.passes import pipeline
+
+pytestmark = [] if INTERPRETING else [pytest.mark.gpu]
+DEVICE = "cpu" if INTERPRETING else "cuda"
+HAS_HOPPER = not INTERPRETING and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+KERNELS = {
+    "portable": lambda plan: plan.kernel == "portable",
+    "decode": lambda plan: plan.kernel == "decode" and plan.splits == 1,
+    "split": lambda plan: plan.kernel == "decode" and plan.splits > 1,
+    "hopper": lambda plan: plan.kernel == "hopper",
+}
+each_kernel = pytest.mark.parametrize(
+    "kernel", [pytest.param(k, marks=pytest.mark.skipif(k == "hopper" and not HAS_HOPPER, reason="sm_90")) for k in KERNELS]
+)
+
+
+@pytest.fixture(autouse=True)
+def schedule_short_masks_too(monkeypatch):
+    monkeypatch.setattr(pipeline, "_MIN_SCHEDULED_KEYS", 0)
+
+
+def check(kernel, form, q, k, v):
+    program, extras = FORMS[form](q, k)
+    with forcing(KERNELS[kernel]) as launched:
+        assert_fuses(program, q, k, v, *extras)
+    assert len(launched) == 1
+
+
+def operands(kernel, dtype=torch.float16, **sizes):
+    if kernel in ("decode", "split"):
+        sizes = {"queries": 3, "keys": 333 if INTERPRETING else 1333, "heads": 4, "kv_heads": 2} | sizes
+    elif INTERPRETING:
+        sizes = {"queries": 270, "keys": 301, "heads": 2, "kv_heads": 1} | sizes
+    else:  # more tiles than multiprocessors
+        sizes = {"queries": 900, "keys": 1001, "batch": 5, "heads": 12, "kv_heads": 4} | sizes
+    return qkv(**{"size": 16 if INTERPRETING else 64} | sizes, dtype=dtype, device=DEVICE)
+
+
+@each_kernel
+@pytest.mark.parametrize("form", FORMS)
+def test_masks_and_scores(kernel, form):
+    check(kernel, form, *operands(kernel))
+
+
+@each_kernel
+@pytest.mark.parametrize("form", ["causal", "padded_with_lowest", "mask_tensor"])
+def test_bfloat16(kernel, form):
+    check(kernel, form, *operands(kernel, torch.bfloat16, size=16 if INTERPRETING else 128))
+
+
+@pytest.mark.parametrize("kernel", ["portable", "split"])
+@pytest.mark.parametrize("form", ["causal", "padded_with_lowest", "softcap"])
+def test_float32(kernel, form):
+    check(kernel, form, *operands(kernel, torch.float32))
+
+
+@each_kernel
+@pytest.mark.parametrize("size, value_size", [(8, 24), (32, 32), (80, 80), (96, 40), (192, 128), (256, 256)])
+def test_head_sizes(kernel, size, value_size):
+    check(kernel, "causal", *operands(kernel, size=size, value_size=value_size, **({"batch": 1} if INTERPRETING else {})))
+
+
+@pytest.mark.parametrize("kernel", ["portable", "split"])
+def test_odd_head_sizes(kernel):
+    check(kernel, "dense", *operands(kernel, size=13, value_size=7))
+
+
+@each_kernel
+@pytest.mark.parametrize("queries, keys", [(2, 129), (128, 256), (193, 130)])
+def test_lengths(kernel, queries, keys):
+    check(kernel, "causal", *operands(kernel, queries=queries, keys=keys, batch=1, heads=1, kv_heads=1))
+
+
+@each_kernel
+def test_strided_operands(kernel):
+    q, k, v = operands(kernel, batch=2, heads=2, kv_heads=2)
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    k = k.mT.contiguous().mT
+    v = torch.cat([v, v], -1)[:1, :, :, 1::2].expand_as(v)
+    check(kernel, "causal", q, k, v)
