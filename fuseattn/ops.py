@@ -43,7 +43,9 @@ def _empty_results(
     parsed = parse_spec(spec)
     if not q.dim() == k.dim() == v.dim() == 5:
         raise ValueError("fuseattn::attention takes operands shaped (batch, head, group, length, feature)")
-    out = torch.empty_permuted((*q.shape[:4], v.shape[4]), parsed.layout, dtype=TORCH_DTYPES[parsed.dtype], device=q.device)
+    out = torch.empty_permuted(
+        (*q.shape[:4], v.shape[4]), parsed.layout, dtype=TORCH_DTYPES[parsed.dtype], device=q.device
+    )
     return out, q.new_empty((*q.shape[:4], len(parsed.row_outputs)), dtype=torch.float32)
 
 
@@ -64,7 +66,9 @@ def _attention(
         raise ValueError(f"fuseattn::attention cannot pair queries {q.shape} with keys {k.shape} and values {v.shape}")
     if out.numel():
         k, v = (t.expand(*q.shape[:2], 1, -1, -1) for t in (k, v))
-        run_attention(Call(parsed, q, k, v, captured, out, row_out, None if schedule is None else Schedule(schedule, *tile)))
+        run_attention(
+            Call(parsed, q, k, v, captured, out, row_out, None if schedule is None else Schedule(schedule, *tile))
+        )
     return out, row_out
 
 

@@ -8,11 +8,11 @@ from unittest import mock
 
 import torch
 import triton
-from support import Recording
 from triton.backends.compiler import GPUTarget
 
 from fuseattn import fusion
 from fuseattn.kernels import dispatch
+from support import Recording
 
 
 class Driver:

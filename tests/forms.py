@@ -3,6 +3,7 @@
 import math
 
 import torch
+
 from support import positions, scores
 
 FORMS = {}

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from forms import FORMS
-from support import assert_fuses, forcing, qkv
 
+from forms import FORMS
 from fuseattn.kernels.devices import INTERPRETING
 from fuseattn.passes import pipeline
+from support import assert_fuses, forcing, qkv
 
 pytestmark = [] if INTERPRETING else [pytest.mark.gpu]
 DEVICE = "cpu" if INTERPRETING else "cuda"
@@ -18,7 +18,8 @@ KERNELS = {
     "hopper": lambda plan: plan.kernel == "hopper",
 }
 each_kernel = pytest.mark.parametrize(
-    "kernel", [pytest.param(k, marks=pytest.mark.skipif(k == "hopper" and not HAS_HOPPER, reason="sm_90")) for k in KERNELS]
+    "kernel",
+    [pytest.param(k, marks=pytest.mark.skipif(k == "hopper" and not HAS_HOPPER, reason="sm_90")) for k in KERNELS],
 )
 
 
@@ -65,7 +66,9 @@ def test_float32(kernel, form):
 @each_kernel
 @pytest.mark.parametrize("size, value_size", [(8, 24), (32, 32), (80, 80), (96, 40), (192, 128), (256, 256)])
 def test_head_sizes(kernel, size, value_size):
-    check(kernel, "causal", *operands(kernel, size=size, value_size=value_size, **({"batch": 1} if INTERPRETING else {})))
+    check(
+        kernel, "causal", *operands(kernel, size=size, value_size=value_size, **({"batch": 1} if INTERPRETING else {}))
+    )
 
 
 @pytest.mark.parametrize("kernel", ["portable", "split"])

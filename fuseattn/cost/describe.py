@@ -16,7 +16,9 @@ from .problem import Problem
 _SAMPLES = 16
 
 
-def describe(spec: Spec, q_shape: Sequence[int], v_shape: Sequence[int], itemsize: int, scalars: Sequence[int]) -> Problem:
+def describe(
+    spec: Spec, q_shape: Sequence[int], v_shape: Sequence[int], itemsize: int, scalars: Sequence[int]
+) -> Problem:
     return _describe(spec, tuple(q_shape), tuple(v_shape), itemsize, tuple(scalars))
 
 

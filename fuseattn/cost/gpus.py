@@ -58,7 +58,10 @@ def identify(device: DeviceProperties) -> Gpu:
     alike = [gpu for gpu in GPUS.values() if (gpu.shared_bytes < 128 * KIB) == (device.shared_bytes < 128 * KIB)]
     nearest = min(
         alike,
-        key=lambda gpu: (abs(gpu.capability[0] - device.capability[0]), abs(gpu.multiprocessors - device.multiprocessors)),
+        key=lambda gpu: (
+            abs(gpu.capability[0] - device.capability[0]),
+            abs(gpu.multiprocessors - device.multiprocessors),
+        ),
     )
     scale = device.multiprocessors / nearest.multiprocessors
     return Gpu(

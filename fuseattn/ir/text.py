@@ -1,6 +1,6 @@
 """The canonical text of a spec or a mask. It is parsed, never evaluated.
 
-    v0 = mul.f32 score 0.125; v1 = le.bool key<70 query<70; v2 = where.f32 v1 v0 -inf; ...; score = v2; ...
+v0 = mul.f32 score 0.125; v1 = le.bool key<70 query<70; v2 = where.f32 v1 v0 -inf; ...; score = v2; ...
 """
 
 from __future__ import annotations
@@ -20,7 +20,14 @@ _SPEC_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", "variant")
 
 
 def spec_text(spec: Spec) -> str:
-    words = [[spec.score], [spec.output], [spec.dtype.value], spec.layout, spec.row_outputs, [spec.variant] * bool(spec.variant)]
+    words = [
+        [spec.score],
+        [spec.output],
+        [spec.dtype.value],
+        spec.layout,
+        spec.row_outputs,
+        [spec.variant] * bool(spec.variant),
+    ]
     return _text(dict(zip(_SPEC_FIELDS, words, strict=True)))
 
 
@@ -38,7 +45,9 @@ def _text(fields: Mapping[str, Any]) -> str:
             statements.append(" ".join([names[expr], "=", f"{op}.{expr.dtype.value}", *(names[a] for a in expr.args)]))
         else:
             names[expr] = _leaf_text(expr)
-    statements += [f"{name} = {' '.join(names.get(w) or str(w) for w in words)}" for name, words in fields.items() if words]
+    statements += [
+        f"{name} = {' '.join(names.get(w) or str(w) for w in words)}" for name, words in fields.items() if words
+    ]
     return "; ".join(statements)
 
 

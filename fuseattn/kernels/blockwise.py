@@ -26,7 +26,10 @@ def run(call: Call) -> None:
     for size in reversed(call.q.shape[:3]):
         steps.insert(0, min(size, room))
         room //= steps[0]
-    cuts = [[slice(at, min(at + step, size)) for at in range(0, size, step)] for size, step in zip(call.q.shape, steps, strict=False)]
+    cuts = [
+        [slice(at, min(at + step, size)) for at in range(0, size, step)]
+        for size, step in zip(call.q.shape, steps, strict=False)
+    ]
     with torch.autocast(call.q.device.type, enabled=False):
         for batch, head in itertools.product(*cuts[:2]):
             k, v = call.k[batch, head, 0].float(), call.v[batch, head, 0].float()
@@ -41,7 +44,9 @@ def _run_block(call: Call, block: tuple[slice, ...], k: Tensor, v: Tensor) -> No
     visited = _visited_keys(call, block[3], leaves)
     q = call.q[block].float()
     dots = (q.flatten(2, 3) @ k[:, :, visited].mT).unflatten(2, q.shape[2:4])
-    scores = evaluate(call.spec.score, leaves | {"key": _along(4, visited, device), "score": dots}, call.captured, device)
+    scores = evaluate(
+        call.spec.score, leaves | {"key": _along(4, visited, device), "score": dots}, call.captured, device
+    )
     scores = scores.expand_as(dots)
     row_max = scores.amax(-1, keepdim=True)
     weights = (scores - row_max.masked_fill(row_max == -math.inf, 0.0)).exp_()

@@ -51,5 +51,7 @@ def gpu_of(device: torch.device) -> Gpu:
     shared_bytes = getattr(found, "shared_memory_per_block_optin", 48 * 1024)
     capability = (found.major, found.minor)
     return identify(
-        DeviceProperties(found.name, capability, found.multi_processor_count, found.L2_cache_size, shared_bytes, bandwidth)
+        DeviceProperties(
+            found.name, capability, found.multi_processor_count, found.L2_cache_size, shared_bytes, bandwidth
+        )
     )

@@ -35,7 +35,7 @@ def _run_kernels(call: Call) -> bool:
     gpu = gpu_of(call.q.device)
     itemsize = max(call.q.element_size(), call.v.element_size())
     problem = describe(call.spec, call.q.shape, call.v.shape, itemsize, call.captured.scalars)
-    schedule_tile = call.schedule and (call.schedule.rows, call.schedule.keys)
+    schedule_tile = (call.schedule.rows, call.schedule.keys) if call.schedule else None
 
     def attempt(tma: bool, cautious: bool) -> None:
         from .launch import launch
@@ -48,7 +48,10 @@ def _run_kernels(call: Call) -> bool:
     if _suits_tma(call):
         attempts.insert(0, (True, False, "the portable kernels"))
     shape = (call.spec, call.q.dtype, call.v.dtype, problem.key_size, problem.value_size, schedule_tile)
-    return any(_succeeds((shape, tma, cautious), instead, call.q, attempt, tma, cautious) for tma, cautious, instead in attempts)
+    return any(
+        _succeeds((shape, tma, cautious), instead, call.q, attempt, tma, cautious)
+        for tma, cautious, instead in attempts
+    )
 
 
 def _succeeds(key: Hashable, instead: str, like: Tensor, action: Callable[..., None], *args: Any) -> bool:
@@ -90,7 +93,9 @@ def _suits_tma(call: Call) -> bool:
 def _laid_out_for(plan: Plan, call: Call) -> Call:
     if plan.kernel != "hopper":
         return call
-    q, k, v = (t if _readable_by_tma(t) else t.clone(memory_format=torch.contiguous_format) for t in (call.q, call.k, call.v))
+    q, k, v = (
+        t if _readable_by_tma(t) else t.clone(memory_format=torch.contiguous_format) for t in (call.q, call.k, call.v)
+    )
     return replace(call, q=q, k=k, v=v)
 
 
@@ -101,13 +106,17 @@ def _widened(captured: Captured) -> Captured:
 def _run_widened(call: Call) -> bool:
     """The interpreter computes wrong numbers in bfloat16, so it is given float32."""
     out = torch.empty_like(call.out, dtype=torch.float32)
-    wide = replace(call, q=call.q.float(), k=call.k.float(), v=call.v.float(), captured=_widened(call.captured), out=out)
+    wide = replace(
+        call, q=call.q.float(), k=call.k.float(), v=call.v.float(), captured=_widened(call.captured), out=out
+    )
     if ran := _run_kernels(wide):
         call.out.copy_(out)
     return ran
 
 
-def run_schedule(table: Tensor, mask: Mask, lengths: tuple[int, int], tile: tuple[int, int], captured: Captured) -> None:
+def run_schedule(
+    table: Tensor, mask: Mask, lengths: tuple[int, int], tile: tuple[int, int], captured: Captured
+) -> None:
     def attempt() -> None:
         from .schedule import fill
 

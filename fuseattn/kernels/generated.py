@@ -26,7 +26,9 @@ if INTERPRETING:
 
     math = Math()
 else:
-    from triton.language.extra.cuda import libdevice as math
+    from triton.language.extra.cuda import libdevice
+
+    math = libdevice
 
 
 class Generated:

@@ -84,7 +84,9 @@ def fuseattn_list_tiles(
     visit_all = partial < 0
     if mask.needs_anchor:
         # A row that may hide every key behind a finite constant averages them all, so nothing can be skipped.
-        anchored = _anchored(at, query, query * 0 + common, captured, mask) | _anchored(at, query, query, captured, mask)
+        anchored = _anchored(at, query, query * 0 + common, captured, mask) | _anchored(
+            at, query, query, captured, mask
+        )
         anchored |= _anchored(at, query, query + (captured[1] - captured[0]), captured, mask)
         visit_all = tl.min(anchored.to(tl.int32)) == 0
     partial = tl.where(visit_all, key_tiles - full, partial)
@@ -115,5 +117,7 @@ def fill(table: Tensor, mask: Mask, lengths: tuple[int, int], tile: tuple[int, i
     tiles = max(1, min(16384 // padded_rows if functions.scans_tiles else 2048, 2048) // keys)
     classes = table.new_empty(programs, key_tiles, 2)
     shared = (tuple(table.shape[1:4]), key_tiles, flat, functions, rows, padded_rows)
-    fuseattn_classify_tiles[programs, min(triton.cdiv(key_tiles, tiles), 1024)](classes, *shared, keys, tiles, num_warps=8)
+    fuseattn_classify_tiles[programs, min(triton.cdiv(key_tiles, tiles), 1024)](
+        classes, *shared, keys, tiles, num_warps=8
+    )
     fuseattn_list_tiles[(programs,)](table, classes, *shared)

@@ -28,7 +28,7 @@ def softmax_step(
         scale: tl.constexpr = site.masked_scale
     else:
         scores = site.unmasked(dots, at, query[:, None], key[None, :], captured)
-        scale: tl.constexpr = site.unmasked_scale  # type: ignore[no-redef]
+        scale: tl.constexpr = site.unmasked_scale
     if scale is None:
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights = tl.exp2((scores - new_max[:, None]) * LOG2_E)

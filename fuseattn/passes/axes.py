@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -34,14 +35,18 @@ class Axes:
         return self.batch, self.head, self.group, self.query
 
 
-def split_batch(sizes: Sizes, variables: list[Variable], grouped: bool, views: Iterable[View]) -> tuple[list[Variable], list[Variable]]:
+def split_batch(
+    sizes: Sizes, variables: list[Variable], grouped: bool, views: Iterable[View]
+) -> tuple[list[Variable], list[Variable]]:
     """Divides the variables that select keys into batch and head, so that merging each part copies the least."""
     if len(variables) == 1:
         return (variables, []) if grouped else ([], variables)
     views = list(views)
 
     def copied(cut: int) -> int:
-        stuck = [view for view in views if not all(_merges(sizes, view, part) for part in (variables[:cut], variables[cut:]))]
+        stuck = [
+            view for view in views if not all(_merges(sizes, view, part) for part in (variables[:cut], variables[cut:]))
+        ]
         return sum(sizes.count(variable.size for variable in view.variables) for view in stuck)
 
     cut = min(range(len(variables) - 1, -1, -1), key=copied, default=0)
@@ -50,7 +55,7 @@ def split_batch(sizes: Sizes, variables: list[Variable], grouped: bool, views: I
 
 def _merges(sizes: Sizes, view: View, variables: list[Variable]) -> bool:
     strides = view.strides
-    pairs = zip(variables, variables[1:], strict=False)
+    pairs = itertools.pairwise(variables)
     return all(sizes.equal(strides.get(outer, 0), strides.get(inner, 0) * inner.size) for outer, inner in pairs)
 
 
@@ -96,7 +101,9 @@ class Lowering:
     def _number(self, size: Size) -> Expr:
         if isinstance(size, int):
             return const(size)
-        if not self._sizes.assume_at_most(size, INDEX_LIMIT - 1) or not self._sizes.assume_at_most(1 - INDEX_LIMIT, size):
+        if not self._sizes.assume_at_most(size, INDEX_LIMIT - 1) or not self._sizes.assume_at_most(
+            1 - INDEX_LIMIT, size
+        ):
             raise Refusal(f"a symbolic integer is beyond {INDEX_LIMIT}", "mark it static")
         return scalar(self.slots.scalar(size), positive=self._sizes.at_most(1, size))
 

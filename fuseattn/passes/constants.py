@@ -53,7 +53,9 @@ def _producers(root: Value) -> list[Value]:
 def _is_repeatable(value: Value) -> bool:
     if value.op is None:
         return value.name == "constant" and bool(value.args)
-    return "::" not in value.name and "empty" not in value.name and torch.Tag.nondeterministic_seeded not in value.op.tags
+    return (
+        "::" not in value.name and "empty" not in value.name and torch.Tag.nondeterministic_seeded not in value.op.tags
+    )
 
 
 def _is_symbolic(leaf: Any) -> bool:

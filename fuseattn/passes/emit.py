@@ -38,7 +38,9 @@ class Emitter:
         return self._adopt(self._last)
 
     def _adopt(self, node: fx.Node) -> fx.Node:
-        node.meta.update({key: self.end.node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in self.end.node.meta})
+        node.meta.update(
+            {key: self.end.node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in self.end.node.meta}
+        )
         self.added.append(node)
         return node
 
@@ -88,7 +90,9 @@ class Emitter:
     def _replayed(self, value: Value) -> fx.Node:
         """For a value that lies inside one FX node, such as the projections of `nn.MultiheadAttention`."""
         if value.name == "constant" and value.args:
-            return self.call(aten.full.default, list(value.shape), value.args[0], dtype=value.dtype, device=value.fake.device)
+            return self.call(
+                aten.full.default, list(value.shape), value.args[0], dtype=value.dtype, device=value.fake.device
+            )
         if value.op is None or (torch.Tag.nondeterministic_seeded in value.op.tags):
             raise Refusal(f"it needs a result of {value.name} that the graph does not name", culprit=value)
         args, kwargs = pytree.tree_map(self._argument, (value.args, value.kwargs))

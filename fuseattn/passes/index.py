@@ -174,7 +174,9 @@ class Indexer:
 
     def expr(self, position: Position) -> Expr:
         """The position as an integer expression. Its linear part stays one leaf until the axes' roles are known."""
-        total = self._leaf(Position({a: f for a, f in position.terms.items() if isinstance(a, Variable)}, position.offset))
+        total = self._leaf(
+            Position({a: f for a, f in position.terms.items() if isinstance(a, Variable)}, position.offset)
+        )
         for atom, factor in position.terms.items():
             if isinstance(atom, Expr):
                 total = apply("add", total, apply("mul", atom, self._leaf(Position(offset=factor))))

@@ -26,8 +26,8 @@ def statistics_read_outside(lifter: Lifter, region: set[Value], candidate: Candi
     Elementwise operators on the way to such a reduction join `region`.
     """
     indices: dict[Value, Index] = {}
-    for (value, index), expr in lifter.lifted.items():
-        if value in region and ("key" in expr.reads or value not in indices):
+    for (value, index), lifted in lifter.lifted.items():
+        if value in region and ("key" in lifted.reads or value not in indices):
             indices[value] = index
     statistics: dict[View, Expr] = {}
     pending = sorted(region - {candidate.second.result}, key=lambda value: value.position)

@@ -188,7 +188,9 @@ def _index(lifter: Lifter, value: Value, index: Index) -> views.Source:
     first = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
     chosen, rest = index[first : first + rank], iter((*index[:first], *index[first + rank :]))
     return source, tuple(
-        lifter.looked_up(indices[axis], broadcast(chosen, indices[axis]), size, wraps=True) if axis in axes else next(rest)
+        lifter.looked_up(indices[axis], broadcast(chosen, indices[axis]), size, wraps=True)
+        if axis in axes
+        else next(rest)
         for axis, size in enumerate(source.shape)
     )
 
@@ -211,7 +213,9 @@ def _rolled(lifter: Lifter, value: Value, index: Index) -> views.Source:
     if not value.named["dims"]:
         raise Unsupported
     for shift, axis in zip(value.named["shifts"], value.named["dims"], strict=True):
-        index = replaced(index, axis % len(index), lifter.indexer.divide(index[axis] + -size_of(shift), value.shape[axis])[1])
+        index = replaced(
+            index, axis % len(index), lifter.indexer.divide(index[axis] + -size_of(shift), value.shape[axis])[1]
+        )
     return value.inputs[0], index
 
 

@@ -25,8 +25,8 @@ def source_line(node: fx.Node) -> str | None:
 
 def module_path(node: fx.Node) -> str:
     """As `named_modules` has it, relative to the compiled model. Empty outside any module."""
-    stack = [(path, kind) for path, kind in (node.meta.get("nn_module_stack") or {}).values()]
-    stack = [path for path, kind in stack if not getattr(kind, "__name__", str(kind)).endswith("Softmax")]
+    modules = (node.meta.get("nn_module_stack") or {}).values()
+    stack = [path for path, kind in modules if not getattr(kind, "__name__", str(kind)).endswith("Softmax")]
     if not stack:
         return ""
     path = re.sub(r"^[LG]\['[^']*'\]", "", stack[-1])  # Dynamo's name for the root

@@ -94,7 +94,11 @@ def _tail(result: Value) -> list[Value]:
         casts = user.name == "_to_copy" and user.dtype in FLOATS and user.fake.device == value.fake.device
         widens = user.dtype.itemsize > value.dtype.itemsize or (user.dtype != value.dtype != torch.float32)
         follows = user.name in (*_RESHAPES, "clone") and user.dtype == value.dtype
-        if not (follows or (casts and not widens)) or user.op is None or user.step.node.graph is not result.step.node.graph:
+        if (
+            not (follows or (casts and not widens))
+            or user.op is None
+            or user.step.node.graph is not result.step.node.graph
+        ):
             break
         chain.append(value := user)
     while chain and chain[-1].name in _RESHAPES:
@@ -140,7 +144,9 @@ class _Attempt:
             attentions.append(self._attention(score, factor, products[score], own, alone=len(terms) == 1))
         result = view_of(self.indexer, self.target, self.target_index)
         assert result is not None
-        followed = {value for (value, _), expr in self.lifter.lifted.items() if expr.op != "load" or expr.value is not value}
+        followed = {
+            value for (value, _), expr in self.lifter.lifted.items() if expr.op != "load" or expr.value is not value
+        }
         bypassed = followed.union(self.tail, *(operand.bypassed for a in attentions for operand in a.operands))
         return Match(tuple(attentions), result, frozenset(region), frozenset(bypassed - region))
 
@@ -154,7 +160,11 @@ class _Attempt:
         def merit(leaf: Expr) -> tuple[int, int, int]:
             value, index = leaf.value
             length = self.sizes.example(value.inputs[0].shape[-1])
-            return self.sizes.count(v.size for v in variables_in(index)), length * (length <= MAX_HEAD_SIZE), -value.position
+            return (
+                self.sizes.count(v.size for v in variables_in(index)),
+                length * (length <= MAX_HEAD_SIZE),
+                -value.position,
+            )
 
         return max(regular, key=merit)
 
@@ -169,7 +179,9 @@ class _Attempt:
         every_key = set(self.lifter.key.variables)
         return next((side for side in (1, 0) if set(keyed[side]) == every_key and not keyed[1 - side]), None)
 
-    def _attention(self, score: Expr, factor: Expr, product: Expr, statistics: dict[View, Expr], alone: bool) -> Attention:
+    def _attention(
+        self, score: Expr, factor: Expr, product: Expr, statistics: dict[View, Expr], alone: bool
+    ) -> Attention:
         first, side = as_contraction(product.value[0]), self._key_side(product)
         assert first is not None and side is not None
         summed = self.indexer.axis(f"summed{first.result.position}", first.length)
@@ -178,7 +190,9 @@ class _Attempt:
         features = self._features(read)
         q = find_operand(self.indexer, first.operands[1 - side], indices[1 - side], summed.variables)
         k = find_operand(self.indexer, first.operands[side], indices[side], summed.variables)
-        v = find_operand(self.indexer, self.candidate.second.operands[1 - self.candidate.side], self.value_index, features)
+        v = find_operand(
+            self.indexer, self.candidate.second.operands[1 - self.candidate.side], self.value_index, features
+        )
         free = set(variables_in(indices[1 - side])) - set(variables_in(indices[side]))
         axes = self._axes((q.view, k.view, v.view), free, features, summed.variables)
         for name in ("summed", "feature"):
@@ -208,20 +222,30 @@ class _Attempt:
     def _features(self, read_by_weights: set[Variable]) -> list[Variable]:
         """The variables that only the values read, as many of the innermost as make a head."""
         unread = [v for v in variables_in(self.value_index) if not v.is_key and v not in read_by_weights]
-        ordered = [v for v in variables_in(self.target_index) if v in unread and v not in variables_in(self.weights_index)]
+        ordered = [
+            v for v in variables_in(self.target_index) if v in unread and v not in variables_in(self.weights_index)
+        ]
         while len(ordered) > 1 and self.sizes.count(v.size for v in ordered) > MAX_HEAD_SIZE:
             ordered.pop(0)
         return ordered
 
-    def _axes(self, views: tuple[View, View, View], free: set[Variable], features: list[Variable], summed: list[Variable]) -> Axes:
+    def _axes(
+        self, views: tuple[View, View, View], free: set[Variable], features: list[Variable], summed: list[Variable]
+    ) -> Axes:
         q, k, v = (set(view.variables) for view in views)
         outer = [variable for variable in variables_in(self.target_index) if variable not in features]
         sharing = [variable for variable in outer if variable not in k | v]
-        if not sharing and any(variable in q & v and variable not in k for variable in outer) and not k.intersection(outer):
+        if (
+            not sharing
+            and any(variable in q & v and variable not in k for variable in outer)
+            and not k.intersection(outer)
+        ):
             raise NotAttention  # each row mixes values of its own, as a router does its experts'
         softmax_axes = [position.variables for position in self.lifter.softmax_index]
         queries = [axis for axis in softmax_axes if axis and set(axis) <= free.intersection(sharing)]
-        query = max(reversed(queries), key=lambda axis: self.sizes.count(variable.size for variable in axis), default=[])
+        query = max(
+            reversed(queries), key=lambda axis: self.sizes.count(variable.size for variable in axis), default=[]
+        )
         group = [variable for variable in sharing if variable not in query]
         batch, head = split_batch(self.sizes, [x for x in outer if x not in sharing], bool(group), views)
         return Axes(batch, head, group, query, self.lifter.key.variables, features, summed)

@@ -73,7 +73,9 @@ def lift_reduction(lifter: Lifter, value: Value, index: Index) -> Expr:
     if value.name == "_log_softmax":
         return apply("sub", apply("sub", body, peak), apply("log", total))
     inverse = apply("div", 1.0, total)
-    return apply("mul", weight, where(apply("eq", total, 0.0), 0.0, inverse) if value.name == "_safe_softmax" else inverse)
+    return apply(
+        "mul", weight, where(apply("eq", total, 0.0), 0.0, inverse) if value.name == "_safe_softmax" else inverse
+    )
 
 
 def _shifted_exp(x: Expr, peak: Expr) -> Expr:

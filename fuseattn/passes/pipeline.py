@@ -126,7 +126,9 @@ class _Rewrite:
         device = attention.operands[0].view.value.fake.device
         estimate = choose(problem, self.hardware.gpu_of(device), self.options.variant)
         may_be_long = keys >= _MIN_SCHEDULED_KEYS or not isinstance(attention.axes.size("key"), int)
-        scans = may_be_long and self.hardware.runs_kernels(device) and not key_ranges(find_mask(attention.spec.score)).tight
+        scans = (
+            may_be_long and self.hardware.runs_kernels(device) and not key_ranges(find_mask(attention.spec.score)).tight
+        )
         plan = estimate.plan
         tile = (plan.rows if plan.kernel == "hopper" else 128, max(plan.keys, 64)) if scans else None
         return Choice(self.options.variant, tile), estimate

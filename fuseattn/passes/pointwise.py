@@ -64,10 +64,10 @@ class _Operation:
         self.dtype = dtype_of(self.torch_dtype)
 
     def _compute_dtype(self) -> torch.dtype:
-        operands = [x.fake if isinstance(x, Value) else x for x in self.value.args[:2]]
+        operands: list[Any] = [x.fake if isinstance(x, Value) else x for x in self.value.args[:2]]
         in_place = self.value in self.value.memory.writes and self.value.name in ("add", "sub", "mul", "div")
         if self.value.name in _COMPARISONS or (in_place and isinstance(self.value.args[1], Value)):
-            stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+            stand_ins: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
             return torch.result_type(*(stand_ins.get(type(x), x) for x in operands))
         return operands[0].dtype if self.value.name.startswith("is") else self.value.dtype
 
@@ -131,7 +131,9 @@ def _divide(op: _Operation) -> Expr:
     if mode is None:
         return op.apply("div", top, bottom)
     if mode == "trunc" and min(top.bounds[0], bottom.bounds[0]) < 0:
-        return apply("mul", apply("mul", _sign(top), _sign(bottom)), op.apply("floor_divide", *map(_abs, (top, bottom))))
+        return apply(
+            "mul", apply("mul", _sign(top), _sign(bottom)), op.apply("floor_divide", *map(_abs, (top, bottom)))
+        )
     return op.apply("floor_divide", top, bottom)
 
 
@@ -229,7 +231,11 @@ def _shift(op: _Operation) -> Expr:
     bits = op["other"]
     if not bits.is_const or not 0 <= bits.value < 31:
         raise Unsupported
-    return op.apply("mul" if "lshift" in op.value.name or "left" in op.value.name else "floor_divide", op["self"], const(2**bits.value))
+    return op.apply(
+        "mul" if "lshift" in op.value.name or "left" in op.value.name else "floor_divide",
+        op["self"],
+        const(2**bits.value),
+    )
 
 
 _RULES: dict[str, Callable[[_Operation], Expr]] = {
@@ -251,7 +257,9 @@ _RULES: dict[str, Callable[[_Operation], Expr]] = {
     "bitwise_not": lambda op: negate(op["self"]) if op.dtype is DType.BOOL else apply("sub", -1, op["self"]),
     "where": lambda op: where(cast(op.raw("condition"), DType.BOOL), op["self"], op["other"]),
     "masked_fill": lambda op: where(cast(op.raw("mask"), DType.BOOL), op["value"], op["self"]),
-    "addcmul": lambda op: op.apply("add", op["self"], apply("mul", apply("mul", op["tensor1"], op["tensor2"]), op["value"])),
+    "addcmul": lambda op: op.apply(
+        "add", op["self"], apply("mul", apply("mul", op["tensor1"], op["tensor2"]), op["value"])
+    ),
     "lerp": lambda op: op.apply("add", op["self"], apply("mul", apply("sub", op["end"], op["self"]), op["weight"])),
     "relu": lambda op: op.apply("maximum", op["self"], op.number(0)),
     "leaky_relu": lambda op: where(

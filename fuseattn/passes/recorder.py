@@ -53,7 +53,7 @@ class Recorder(private.TorchDispatchMode):
         else:
             for part, tensor in enumerate(result) if isinstance(result, (tuple, list)) else [(None, result)]:
                 if isinstance(tensor, Tensor):
-                    self.add(name, op, *inputs, part, tensor)
+                    self.add(name, op, inputs[0], inputs[1], part, tensor)
             if name in SPELLED_OUT:
                 self._spell_out(op, args, kwargs, result)
         return result
@@ -112,7 +112,7 @@ class Recorder(private.TorchDispatchMode):
         functional = private.out_of_place(op) if len(written) == 1 else None
         for tensor in written:
             if functional is not None and torch.Tag.nondeterministic_seeded not in op.tags:
-                value = self.add(private.op_name(functional), functional, *inputs, None, tensor)
+                value = self.add(private.op_name(functional), functional, inputs[0], inputs[1], None, tensor)
             else:
                 value = self.opaque(tensor, pytree.tree_leaves(inputs), private.op_name(op))
             if torch.Tag.inplace_view in op.tags:

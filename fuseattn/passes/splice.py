@@ -57,8 +57,12 @@ class Splicer:
         shared = dict(self._shared)
         try:
             self._emit_results(emit, match, choices, shared)
-            moves = [(home, emit.value(value)) for value in sorted(stale, key=lambda value: value.position)
-                     for home, _ in value.homes if home.graph is emit.graph and self._later_users(home, end)]  # fmt: skip
+            moves = [
+                (home, emit.value(value))
+                for value in sorted(stale, key=lambda value: value.position)
+                for home, _ in value.homes
+                if home.graph is emit.graph and self._later_users(home, end)
+            ]
         except BaseException:
             emit.undo()
             raise
@@ -81,7 +85,9 @@ class Splicer:
             user.replace_input_with(old, new)
         self._orphans.append(old)
 
-    def _emit_results(self, emit: Emitter, match: Match, choices: list[Choice], shared: dict[Hashable, fx.Node]) -> None:
+    def _emit_results(
+        self, emit: Emitter, match: Match, choices: list[Choice], shared: dict[Hashable, fx.Node]
+    ) -> None:
         parts = []
         for attention, choice in zip(match.attentions, choices, strict=True):
             results = _emit_call(emit, attention, choice, shared)
@@ -89,7 +95,9 @@ class Splicer:
             parts.append(emit.shaped_like(emit.item(results, 0), (*axes.rows, axes.feature), match.result))
             for n, view in enumerate(attention.row_outputs):
                 row = emit.shaped_like(emit.call(aten.select.int, emit.item(results, 1), 4, n), axes.rows, view)
-                emit.known[view.value] = emit.with_strides_of(emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value)
+                emit.known[view.value] = emit.with_strides_of(
+                    emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value
+                )
         total = functools.reduce(functools.partial(emit.call, aten.add.Tensor), parts)
         if len(parts) > 1:
             total = emit.call(aten.to.dtype, total, match.result.value.dtype)
@@ -121,7 +129,11 @@ def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict
     )
     for check in attention.checks:
         once(check, functools.partial(_emit_check, emit, check))
-    arguments = (*operands, *_captured(emit, attention.slots, device), spec_text(replace(attention.spec, variant=choice.variant)))
+    arguments = (
+        *operands,
+        *_captured(emit, attention.slots, device),
+        spec_text(replace(attention.spec, variant=choice.variant)),
+    )
     if choice.schedule_tile is None:
         return emit.call(torch.ops.fuseattn.attention.default, *arguments)
     mask, slots = _own_slots(find_mask(attention.spec.score), attention.slots)
@@ -131,7 +143,12 @@ def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict
     schedule = once(
         (mask, tuple(slots.tensors), tuple(slots.scalars), sizes, choice.schedule_tile),
         lambda: emit.call(
-            torch.ops.fuseattn.tile_schedule.default, *_captured(emit, slots, device), mask_text(mask), emit.shape(sizes), tile, device
+            torch.ops.fuseattn.tile_schedule.default,
+            *_captured(emit, slots, device),
+            mask_text(mask),
+            emit.shape(sizes),
+            tile,
+            device,
         ),
     )
     return emit.call(torch.ops.fuseattn.attention.default, *arguments, schedule, tile)
@@ -151,7 +168,9 @@ def _own_slots(mask: Mask, slots: Slots) -> tuple[Mask, Slots]:
 
     def renumbered(expr: Expr) -> Expr | None:
         if expr.op == "load":
-            return load(own.tensor(slots.tensors[expr.value]), expr.dtype, (rewrite(at, renumbered) for at in expr.args))
+            return load(
+                own.tensor(slots.tensors[expr.value]), expr.dtype, (rewrite(at, renumbered) for at in expr.args)
+            )
         return scalar(own.scalar(slots.scalars[expr.value[0]]), expr.value[1]) if expr.op == "scalar" else None
 
     keep, full = rewrite(mask.keep, renumbered), rewrite(mask.full, renumbered)
@@ -161,6 +180,9 @@ def _own_slots(mask: Mask, slots: Slots) -> tuple[Mask, Slots]:
 def _emit_check(emit: Emitter, check: RangeCheck) -> fx.Node:
     """Inductor fuses the indices' producers into this reduction, so it stores nothing."""
     indices = emit.value(check.indices)
-    above, below = emit.call(aten.ge.Scalar, indices, emit.size(check.low)), emit.call(aten.lt.Scalar, indices, emit.size(check.size))
+    above, below = (
+        emit.call(aten.ge.Scalar, indices, emit.size(check.low)),
+        emit.call(aten.lt.Scalar, indices, emit.size(check.size)),
+    )
     valid = emit.call(aten.all.default, emit.call(aten.logical_and.default, above, below))
     return emit.call(assert_async, valid, "index out of range in an attention's mask or bias")

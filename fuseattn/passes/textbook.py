@@ -66,7 +66,7 @@ def _encoder_layer(a: Arguments) -> Results:
         return F.layer_norm(x, x.shape[-1:], a[f"norm_weight_{n}"], a[f"norm_bias_{n}"], a["eps"])
 
     def attended(x: Tensor) -> Tensor:
-        results = _multi_head(a | dict(query=x, key=x, value=x, num_head=a["num_heads"], need_weights=False))
+        results = _multi_head(a | {"query": x, "key": x, "value": x, "num_head": a["num_heads"], "need_weights": False})
         assert results is not None and results[0] is not None
         return results[0]
 

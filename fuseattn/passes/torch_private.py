@@ -24,7 +24,12 @@ __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "ShapeEnv", "Torch
 outside_modes = _disable_current_modes
 is_subclass = is_traceable_wrapper_subclass
 assert_async = torch.ops.aten._assert_async.msg
-TORCH_ATTENTION_NAMES = ("scaled_dot_product", "multi_head_attention", "transformer_encoder_layer", "MultiheadAttention")
+TORCH_ATTENTION_NAMES = (
+    "scaled_dot_product",
+    "multi_head_attention",
+    "transformer_encoder_layer",
+    "MultiheadAttention",
+)
 
 
 def fakify(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from .torch_private import OpOverload, ShapeEnv, named_arguments, pytree, symbolic_expression
 
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 # These take only the shape, type or device of their first argument.
 _SHAPE_READERS = frozenset(
     ["zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"]
@@ -87,8 +87,11 @@ class Value:
 
     @property
     def is_view(self) -> bool:
-        return bool(self.inputs) and self.op is not None and self.memory is self.inputs[0].memory and (
-            self not in self.memory.writes
+        return (
+            bool(self.inputs)
+            and self.op is not None
+            and self.memory is self.inputs[0].memory
+            and (self not in self.memory.writes)
         )
 
     def live_users(self) -> Iterator[Value]:

@@ -11,7 +11,10 @@ from .trace import Value
 
 def stored_bytes(value: Value, sizes: Sizes) -> int:
     """A broadcast axis takes no memory."""
-    return sizes.count(n for n, stride in zip(value.shape, value.strides, strict=True) if stride != 0) * value.dtype.itemsize
+    return (
+        sizes.count(n for n, stride in zip(value.shape, value.strides, strict=True) if stride != 0)
+        * value.dtype.itemsize
+    )
 
 
 def eager_bytes(values: Iterable[Value], sizes: Sizes) -> int:

@@ -33,9 +33,15 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     root = types.FunctionType(_call.__code__.replace(), _call.__globals__)
     observer = _Observer(root.__code__)
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()), observer.undoing():
-        with private.unlimited_recompiles(), without_kernels(), contextlib.suppress(_Finished):
-            torch.compile(root, backend=observer, dynamic=False)(model, args, kwargs)
+    with (
+        torch.random.fork_rng(devices),
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+        observer.undoing(),
+        private.unlimited_recompiles(),
+        without_kernels(),
+        contextlib.suppress(_Finished),
+    ):
+        torch.compile(root, backend=observer, dynamic=False)(model, args, kwargs)
     return Report(observer.sites)
 
 

@@ -64,7 +64,11 @@ def _entry(pattern: str, sites: list[Site]) -> list[str]:
     else:
         details += [f"declined: {site.reason}", *([f"hint: {site.hint}"] if site.hint else [])]
     heading = textwrap.fill(_printable(name) + (f" ({len(sites)} sites)" if len(sites) > 1 else ""), _WIDTH)
-    return ["", heading, *(textwrap.fill(_printable(d), _WIDTH, initial_indent="  ", subsequent_indent="    ") for d in details)]
+    return [
+        "",
+        heading,
+        *(textwrap.fill(_printable(d), _WIDTH, initial_indent="  ", subsequent_indent="    ") for d in details),
+    ]
 
 
 def _printable(text: str) -> str:

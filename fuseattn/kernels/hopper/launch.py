@@ -46,10 +46,11 @@ def _layout(rows: int, columns: int, dtype: torch.dtype) -> Any:
 def _descriptors(tensor: Tensor, rows: int, chunks: Iterable[int]) -> tuple[Any, ...]:
     # The stride of an axis of size one is arbitrary, but TMA still wants it aligned.
     strides = [stride if size > 1 else 8 for size, stride in zip(tensor.shape[:4], tensor.stride(), strict=False)]
-    return tuple(
+    descriptors = [
         TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], [1, 1, 1, rows, n], _layout(rows, n, tensor.dtype))
         for n in chunks
-    )
+    ]
+    return (*descriptors, None)[:2]
 
 
 def launch_hopper(call: Call, plan: Plan, gpu: Gpu) -> None:
@@ -75,10 +76,10 @@ def launch_hopper(call: Call, plan: Plan, gpu: Gpu) -> None:
     order = (items, heads, group, query_tiles, section, last_section, owners - last_section * section)
     key_chunks, value_chunks = head_chunks(key_size), head_chunks(value_size)
     fuseattn_hopper_prefill[(min(items, gpu.multiprocessors),)](
-        _descriptors(call.q, 64, key_chunks),
-        _descriptors(call.k, plan.keys, key_chunks),
-        _descriptors(call.v, plan.keys, value_chunks),
-        _descriptors(call.out, 64, (min(chunk, plan.store_columns) for chunk in value_chunks)),
+        *_descriptors(call.q, 64, key_chunks),
+        *_descriptors(call.k, plan.keys, key_chunks),
+        *_descriptors(call.v, plan.keys, value_chunks),
+        *_descriptors(call.out, 64, (min(chunk, plan.store_columns) for chunk in value_chunks)),
         with_strides(call.row_out),
         call.q.new_zeros(1, dtype=torch.int32) if tiles.claim_work else 0,
         order,

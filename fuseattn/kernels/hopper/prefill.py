@@ -8,7 +8,19 @@ from ..softmax import LOWEST, softmax_step, true_max
 from ..walk import key_start
 from .gluon import fence_async_shared, gl, jit, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .loader import load
-from .pipeline import ROWS, await_baton, buffers, channel, collect, lap_of, mailbox, mailboxes, matrices, pass_baton, slot_of
+from .pipeline import (
+    ROWS,
+    await_baton,
+    buffers,
+    channel,
+    collect,
+    lap_of,
+    mailbox,
+    mailboxes,
+    matrices,
+    pass_baton,
+    slot_of,
+)
 
 
 @jit
@@ -38,7 +50,7 @@ def _pack(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     if dtype == gl.float16:
         code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $3, $2; mov.b32 $1, 0;"
     else:
-        code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2; mov.b32 $1, 0;"  # type: ignore[no-redef]
+        code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2; mov.b32 $1, 0;"
     return gl.inline_asm_elementwise(code, "=r,=r,f,f", [weights], gl.int32, True, 2)
 
 
@@ -53,14 +65,25 @@ def _as_operand(weights: gl.tensor, accumulator: gl.tensor) -> gl.tensor:
 
 
 @jit
-def _take_item(q_ring: gl.tuple, mail: gl.shared_memory_descriptor, turn: gl.tensor, tiles: gl.constexpr, W: gl.constexpr) -> gl.tuple:
+def _take_item(
+    q_ring: gl.tuple, mail: gl.shared_memory_descriptor, turn: gl.tensor, tiles: gl.constexpr, W: gl.constexpr
+) -> gl.tuple:
+    """The item, and its queries: their chunks in registers, or else their slot."""
     slot = slot_of(turn, tiles.q_stages) * tiles.warpgroups + W
     mbarrier.wait(q_ring[1].index(slot), lap_of(turn, tiles.q_stages))
-    q = matrices(q_ring[0], slot)
-    if tiles.q_in_registers:
-        layout: gl.constexpr = gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tiles.keys, 16]), 2)
-        q = [chunk.load(layout) for chunk in q]
+    layout: gl.constexpr = gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tiles.keys, 16]), 2)
+    q = [chunk.load(layout) for chunk in matrices(q_ring[0], slot)] if tiles.q_in_registers else slot
     return collect(mailbox(mail, turn, W), 7 if tiles.schedule_keys else 9), q
+
+
+@jit
+def _disguised(number: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """The number, by way of a zero that ptxas cannot see.
+
+    ptxas 12.8 shares the WGMMA descriptors of one address between blocks even where the first may be skipped, and the
+    second then reads garbage. So no two blocks may be seen to multiply from the same address.
+    """
+    return number + gl.inline_asm_elementwise("shr.u32 $0, $1, 31;", "=r,r", [count], gl.int32, False, 1)
 
 
 @jit
@@ -69,8 +92,9 @@ def _release_queries(q_ring: gl.tuple, turn: gl.tensor, tiles: gl.constexpr, W: 
 
 
 @jit
-def _start_dots(q: gl.tuple, k_ring: gl.tuple, count: gl.tensor, tiles: gl.constexpr) -> gl.base_value:
-    k = matrices(k_ring[0], slot_of(count, tiles.stages))
+def _start_dots(queries: gl.base_value, rings: gl.tuple, count: gl.tensor, tiles: gl.constexpr) -> gl.base_value:
+    q = queries if tiles.q_in_registers else matrices(rings[0][0], _disguised(queries, count))
+    k = matrices(rings[1][0], slot_of(count, tiles.stages))
     dots = warpgroup_mma(q[0], k[0].permute([1, 0]), _zeros(tiles.keys), use_acc=False, is_async=True)
     if len(q) == 2:
         dots = warpgroup_mma(q[1], k[1].permute([1, 0]), dots, is_async=True)
@@ -83,7 +107,9 @@ def _await(ring: gl.tuple, count: gl.tensor, tiles: gl.constexpr) -> None:
 
 
 @jit
-def _start_values(weights: gl.tensor, weighted: gl.tuple, v_ring: gl.tuple, count: gl.tensor, tiles: gl.constexpr) -> gl.tuple:
+def _start_values(
+    weights: gl.tensor, weighted: gl.tuple, v_ring: gl.tuple, count: gl.tensor, tiles: gl.constexpr
+) -> gl.tuple:
     _await(v_ring, count, tiles)
     v = matrices(v_ring[0], slot_of(count, tiles.stages))
     pending = (warpgroup_mma(_as_operand(weights, weighted[0]), v[0], weighted[0], is_async=True),)
@@ -118,7 +144,7 @@ def _softmax(
 @jit
 def _overlapped_step(
     state: gl.tuple,
-    q: gl.tuple,
+    q: gl.base_value,
     rings: gl.tuple,
     item: gl.tuple,
     step: gl.tensor,
@@ -131,11 +157,11 @@ def _overlapped_step(
     """Adds the previous tile's values while it takes the softmax of the next. The caller rescales."""
     count, packed, weighted, row_max = state
     _, k_ring, v_ring = rings
-    weights = _unpack(packed, q[0].dtype)
+    weights = _unpack(packed, v_ring[0][0].dtype)
     _await(k_ring, count + 1, tiles)
     if tiles.ping_pong:
         await_baton(W)
-    pending_dots = _start_dots(q, k_ring, count + 1, tiles)
+    pending_dots = _start_dots(q, rings, count + 1, tiles)
     pending = _start_values(weights, weighted, v_ring, count, tiles)
     if tiles.ping_pong:
         pass_baton((W + 1) % tiles.warpgroups)
@@ -156,7 +182,9 @@ def _halves(tile: gl.tensor) -> gl.tuple:
 
 
 @jit
-def _store_tile(tile: gl.tensor, descriptor: gl.base_value, buffer: gl.shared_memory_descriptor, corner: gl.tuple) -> None:
+def _store_tile(
+    tile: gl.tensor, descriptor: gl.base_value, buffer: gl.shared_memory_descriptor, corner: gl.tuple
+) -> None:
     width: gl.constexpr = descriptor.block_type.shape[4]
     if tile.shape[1] > width:
         left, right = _halves(tile)
@@ -191,7 +219,13 @@ def _store(
         column = gl.to_tensor(n * weighted[0].shape[1])
         feature = column + gl.arange(0, chunk.shape[1], gl.SliceLayout(0, chunk.type.layout))
         result = site.output(
-            chunk, _by_row(row_max, chunk), _by_row(row_sum, chunk), at, _by_row(query, chunk), feature[None, :], captured
+            chunk,
+            _by_row(row_max, chunk),
+            _by_row(row_sum, chunk),
+            at,
+            _by_row(query, chunk),
+            feature[None, :],
+            captured,
         )
         _store_tile(result.to(descriptors[n].dtype), descriptors[n], staging[n].index(W), at + (first, column))
     if site.has_row_outputs:
@@ -220,11 +254,11 @@ def _compute(
     lowest = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, _zeros(tiles.keys).type.layout))
     item, q = _take_item(q_ring, mail, zero, tiles, W)
     _await(k_ring, zero, tiles)
-    dots = warpgroup_mma_wait(0, deps=[_start_dots(q, k_ring, zero, tiles)])
+    dots = warpgroup_mma_wait(0, deps=[_start_dots(q, rings, zero, tiles)])
     mbarrier.arrive(k_ring[2].index(0))
     fresh, decay, row_max = _softmax(dots, lowest, item, zero, given, site, tiles, tiles.any_masked)
     sums = _thread_sums(fresh)
-    state = (zero, _pack(fresh, q[0].dtype), _empty_sums(v_ring), row_max)
+    state = (zero, _pack(fresh, v_ring[0][0].dtype), _empty_sums(v_ring), row_max)
     turn = zero
     while item[5] > 0:
         if tiles.q_in_registers:
@@ -232,7 +266,9 @@ def _compute(
         partial = gl.maximum(item[4], 1)
         for unmasked in gl.static_range(0 if tiles.any_masked else 1, 2):
             for step in range(partial if unmasked else 1, item[5] if unmasked else partial):
-                state, new_sums, decay = _overlapped_step(state, q, rings, item, step, given, site, tiles, W, not unmasked)
+                state, new_sums, decay = _overlapped_step(
+                    state, q, rings, item, step, given, site, tiles, W, not unmasked
+                )
                 sums = sums * _by_row(decay, sums) + new_sums
                 state = (state[0], state[1], _rescaled(state[2], decay), state[3])
         if not tiles.q_in_registers:
@@ -247,8 +283,9 @@ def _compute(
             _store(state[2], row_max, sums, mailbox(mail, turn - 1, W), results, captured, site, W)
             sums = new_sums
         else:
-            weights = _unpack(state[1], q[0].dtype)
-            done = warpgroup_mma_wait(0, deps=(weights,) + _start_values(weights, state[2], v_ring, state[0], tiles))
+            weights = _unpack(state[1], v_ring[0][0].dtype)
+            pending = _start_values(weights, state[2], v_ring, _disguised(state[0], state[0]), tiles)
+            done = warpgroup_mma_wait(0, deps=(weights,) + pending)
             _store(done[1:], state[3], sums, mailbox(mail, turn - 1, W), results, captured, site, W)
         state = (state[0], state[1], _empty_sums(v_ring), state[3])
         item = following
@@ -258,11 +295,20 @@ def _compute(
 
 
 @jit
+def _present(first: gl.base_value, rest: gl.base_value) -> gl.tuple:
+    return (first,) if rest is None else (first, rest)
+
+
+@jit
 def fuseattn_hopper_prefill(
-    q: gl.tuple,
-    k: gl.tuple,
-    v: gl.tuple,
-    out: gl.tuple,
+    q_first: gl.base_value,
+    q_rest: gl.base_value,
+    k_first: gl.base_value,
+    k_rest: gl.base_value,
+    v_first: gl.base_value,
+    v_rest: gl.base_value,
+    out_first: gl.base_value,
+    out_rest: gl.base_value,
     row_out: gl.tuple,
     claimed: gl.tensor,
     order: gl.tuple,
@@ -271,6 +317,9 @@ def fuseattn_hopper_prefill(
     site: gl.constexpr,
     tiles: gl.constexpr,
 ) -> None:
+    """Triton's launcher takes no tuple of descriptors, so each chunk is an argument, and a missing one is None."""
+    q, k = _present(q_first, q_rest), _present(k_first, k_rest)
+    v, out = _present(v_first, v_rest), _present(out_first, out_rest)
     groups: gl.constexpr = tiles.warpgroups
     q_ring = channel(q, tiles.q_stages * groups, 1)
     rings = (q_ring, channel(k, tiles.stages, groups), channel(v, tiles.stages, groups))
