@@ -78,13 +78,24 @@ def window_and_first_keys(q, k):
 def mask_tensor(q, k):
     i, j = positions(q, k)
     keep = (j <= i) & left_padding(q, k)[:, None, None]
-    mask = torch.where(keep, 0.0, torch.finfo(q.dtype).min).to(q.dtype)
-    return attention(lambda s, i, j, mask: s + mask.masked_fill(mask < 0, torch.finfo(s.dtype).min)), (mask,)
+    return attention(lambda s, i, j, mask: s + mask), (torch.where(keep, 0.0, torch.finfo(q.dtype).min).to(q.dtype),)
 
 
 @form
 def bias(q, k):
     return attention(lambda s, i, j, bias: s + bias), (torch.randn(q.shape[1], q.shape[2], k.shape[2]).to(q),)
+
+
+@form
+def boolean_tensor(q, k):
+    keep = torch.rand(len(q), 1, q.shape[2], k.shape[2], device=q.device) < 0.7
+    return attention(lambda s, i, j, keep: s.where(keep, -math.inf)), (keep.tril(k.shape[2] // 2),)
+
+
+@form
+def float32_bias(q, k):
+    bias = torch.randn(len(q), 1, q.shape[2] + 5, k.shape[2] + 16, device=q.device)
+    return attention(lambda s, i, j, bias: s + bias[:, :, :-5, :-16]), (bias,)
 
 
 @form

@@ -33,6 +33,7 @@ def check(kernel, form, q, k, v):
     with forcing(KERNELS[kernel]) as launched:
         assert_fuses(program, q, k, v, *extras)
     assert len(launched) == 1
+    return launched
 
 
 def operands(kernel, dtype=torch.float16, **sizes):
@@ -49,6 +50,14 @@ def operands(kernel, dtype=torch.float16, **sizes):
 @pytest.mark.parametrize("form", FORMS)
 def test_masks_and_scores(kernel, form):
     check(kernel, form, *operands(kernel))
+
+
+@pytest.mark.skipif(not HAS_HOPPER, reason="sm_90")
+@pytest.mark.parametrize("form", ["bias", "mask_tensor", "boolean_tensor", "float32_bias"])
+@pytest.mark.parametrize("size", [64, 128])
+def test_matrices_fetched_by_tma(form, size):
+    (plan,) = check("hopper", form, *operands("hopper", keys=1008, size=size))
+    assert plan.staged_stages
 
 
 @each_kernel

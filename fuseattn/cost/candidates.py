@@ -15,12 +15,13 @@ _RESERVED_BYTES = 2048  # barriers, alignment and reductions
 def shared_bytes(plan: Plan, problem: Problem) -> int:
     if plan.kernel == "hopper":
         key_width, value_chunks = sum(head_chunks(problem.key_size)), head_chunks(problem.value_size)
-        staged = sum(min(chunk, plan.store_columns) for chunk in value_chunks)
-        rows = plan.rows * (plan.q_stages * key_width + staged)
-        return 2 * (rows + plan.stages * plan.keys * (key_width + sum(value_chunks))) + _RESERVED_BYTES
+        stored = sum(min(chunk, plan.store_columns) for chunk in value_chunks)
+        rows = plan.rows * (plan.q_stages * key_width + stored)
+        staged = plan.staged_stages * plan.rows * plan.keys * problem.staged_itemsize
+        return 2 * (rows + plan.stages * plan.keys * (key_width + sum(value_chunks))) + staged + _RESERVED_BYTES
     key_width, value_width = power_of_two(problem.key_size), power_of_two(problem.value_size)
     buffered = plan.stages * plan.keys * (key_width + value_width) + plan.rows * (key_width + plan.keys)
-    loaded = plan.stages * plan.rows * plan.keys * 4 if problem.heavy_score else 0
+    loaded = plan.stages * plan.rows * plan.keys * 4 * problem.score_loads
     return buffered * problem.itemsize + loaded + _RESERVED_BYTES
 
 
@@ -41,16 +42,23 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma:
         return
     key_width, value_width = sum(head_chunks(problem.key_size)), sum(head_chunks(problem.value_size))
-    for warpgroups, registers in ((2, 232), (3, 160)):
+    direct_loads = problem.score_loads - bool(problem.staged_itemsize)
+    for warpgroups, registers in ((2, 240), (3, 160)):
         for keys in (128, 64):
             # A thread holds the result, a tile of scores and the last tile's weights, beside some addresses.
-            needed = value_width // 2 + keys // 2 + keys // 4 + 28 + (keys // 2 if problem.heavy_score else 0)
+            needed = value_width // 2 + keys // 2 + keys // 4 + 28
+            needed += keys // 2 * min(1, direct_loads) + keys // 4 * min(1, problem.key_loads + problem.staged_itemsize)
             if needed > registers:
                 continue
             base = Plan("hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2, ping_pong=True)
-            roomy = needed + key_width // 4 <= registers
+            roomy = needed + key_width // 4 <= registers - 16
             buffering = [replace(base, q_in_registers=True)] if roomy else [replace(base, q_stages=2), base]
-            fitting = (replace(plan, store_columns=columns) for plan in buffering for columns in (256, 128, 64))
+            fitting = (
+                replace(plan, staged_stages=stages, store_columns=columns)
+                for stages in ((2, 1) if problem.staged_itemsize else (0,))
+                for plan in buffering
+                for columns in (256, 128, 64)
+            )
             yield from [plan for plan in fitting if shared_bytes(plan, problem) <= gpu.shared_bytes][:1]
 
 

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from ..ir.dtypes import TORCH_DTYPES
 from ..ir.evaluate import fold
 from ..ir.expr import walk
-from ..ir.masks import find_mask
+from ..ir.masks import find_mask, without_mask
+from ..ir.scores import matrix_load
 from ..ir.spec import Spec
 from ..ir.table import OPS
 from ..ir.tiles import key_ranges
 from .problem import Problem
 
 _SAMPLES = 16
+_SPECIAL_FUNCTION = 4  # its cost in ordinary operations
 
 
 def describe(
@@ -29,7 +32,11 @@ def _describe(
     batch, heads, group, queries, key_size = q_shape
     keys, value_size = v_shape[3:]
     mask = find_mask(spec.score)
-    keyed = [expr for expr in walk(spec.score) if expr.reads & {"key", "score"}]
+    per_score = [
+        e for e in walk(without_mask(spec.score)) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)
+    ]
+    loads = [expr for expr in walk(spec.score) if expr.op == "load" and "key" in expr.reads]
+    matrix = matrix_load(spec.score)
     return Problem(
         batch * heads,
         group,
@@ -40,9 +47,10 @@ def _describe(
         itemsize,
         density=_density(spec, queries, keys, scalars),
         packable=not any("group" in expr.reads for expr in mask.roots),
-        heavy_score=any(
-            (expr.op == "load" and "query" in expr.reads) or (expr.op in OPS and OPS[expr.op].costly) for expr in keyed
-        ),
+        score_operations=sum(_SPECIAL_FUNCTION if e.op in OPS and OPS[e.op].costly else 1 for e in per_score),
+        score_loads=sum("query" in expr.reads for expr in loads),
+        key_loads=sum("query" not in expr.reads for expr in loads),
+        staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
     )
 
 

@@ -32,7 +32,10 @@ class Problem:
     density: float = 1.0  # the share of the scores that the mask leaves to compute
     packable: bool = True  # whether a group's heads share a mask, and so can share a tile
     tma: bool = True  # whether the operands' layouts suit Hopper's copy engine
-    heavy_score: bool = False  # whether the score loads from memory or calls a special function
+    score_operations: int = 1  # for each score in a tile that the mask leaves whole
+    score_loads: int = 0  # loads that differ from score to score, in any tile
+    key_loads: int = 0  # loads that differ from key to key, in any tile
+    staged_itemsize: int = 0  # of a matrix of biases or a mask that TMA can fetch, if there is one
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
 
     @property
@@ -63,6 +66,7 @@ class Plan:
     # Hopper only:
     q_stages: int = 1
     q_in_registers: bool = False
+    staged_stages: int = 0
     ping_pong: bool = False
     store_columns: int = 256
 

@@ -96,7 +96,7 @@ def _step_seconds(plan: Plan, problem: Problem, gpu: Gpu) -> float:
     rate = gpu.half_flops if problem.itemsize == 2 else gpu.single_flops / 2
     matmuls = 2 * scores * width / (rate / gpu.multiprocessors)
     # The softmax costs about as many issue slots as 24 FLOPs a score, and each step some more for each row.
-    softmax = (scores * (36 if problem.heavy_score else 24) + plan.rows * 4 * problem.value_size + 2**15) / (
+    softmax = (scores * (22 + 2 * problem.score_operations) + plan.rows * 4 * problem.value_size + 2**15) / (
         gpu.single_flops / gpu.multiprocessors
     )
     if plan.kernel == "hopper":

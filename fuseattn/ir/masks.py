@@ -1,4 +1,4 @@
-"""Finds the mask inside a score expression, and the factor that can join the exponent's own."""
+"""Finds the mask inside a score expression."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from .build import all_of, apply, negate, substitute, where
+from .build import all_of, apply, negate, substitute
 from .dtypes import DType, Interval
 from .expr import SCORE, TRUE, Expr, const, find, walk
 from .table import OPS
@@ -105,22 +105,3 @@ def _may_be_loaded_mask(term: Expr) -> bool:
     loads = find(term, lambda expr: expr.op == "load" and "key" in expr.reads)
     matrix_per_head = "query" in term.reads and bool(term.reads & {"head", "group"})
     return bool(loads) and term.bounds[0] == -math.inf and "score" not in term.reads and not matrix_per_head
-
-
-def split_scale(score: Expr) -> tuple[Expr, float] | None:
-    """`score` as an expression times a positive constant, where multiplying that by log2(e) is safe.
-
-    It is not where a finite mask may lie in the score: `finfo.min` overflows, and -1e9 rounds away the difference
-    from the row's maximum.
-    """
-    if score.op == "where" and "score" not in score.args[0].reads:
-        condition, chosen, other = score.args
-        hidden = const(-math.inf)
-        if hidden in (chosen, other) and (inner := split_scale(other if chosen is hidden else chosen)):
-            branches = (hidden, inner[0]) if chosen is hidden else (inner[0], hidden)
-            return where(condition, *branches), inner[1]
-    if score.op == "mul" and score.args[1].is_const and 0 < score.args[1].value < math.inf:
-        inner = split_scale(score.args[0])
-        return inner and (inner[0], inner[1] * score.args[1].value)
-    moderate = score is SCORE or max(map(abs, score.bounds)) < 2**16
-    return (score, 1.0) if moderate else None

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..cost.describe import describe
-from ..cost.problem import Plan
 from ..cost.roofline import choose
 from ..errors import warn_of_fallback
 from ..ir.evaluate import Captured
@@ -19,8 +18,8 @@ from ..ir.masks import Mask
 from . import blockwise
 from .call import Call
 from .devices import INTERPRETING, gpu_of, runs_kernels
+from .layouts import can_stage, laid_out_for, suits_tma
 
-_WORTH_A_COPY = 512  # queries for each key, from which TMA repays copying an operand that it cannot read
 _broken: set[Hashable] = set()
 
 
@@ -35,6 +34,7 @@ def _run_kernels(call: Call) -> bool:
     gpu = gpu_of(call.q.device)
     itemsize = max(call.q.element_size(), call.v.element_size())
     problem = describe(call.spec, call.q.shape, call.v.shape, itemsize, call.captured.scalars)
+    problem = problem if can_stage(call) else replace(problem, staged_itemsize=0)
     schedule_tile = (call.schedule.rows, call.schedule.keys) if call.schedule else None
 
     def attempt(tma: bool, cautious: bool) -> None:
@@ -42,10 +42,10 @@ def _run_kernels(call: Call) -> bool:
 
         allowed = replace(gpu, shared_bytes=gpu.shared_bytes // 3) if cautious else gpu
         plan = choose(replace(problem, tma=tma, schedule_tile=schedule_tile), allowed, call.spec.variant).plan
-        launch(_laid_out_for(plan, call), plan, gpu)
+        launch(laid_out_for(plan, call), plan, gpu)
 
     attempts = [(False, False, "smaller tiles"), (False, True, "unfused operators")]
-    if _suits_tma(call):
+    if not INTERPRETING and suits_tma(call):
         attempts.insert(0, (True, False, "the portable kernels"))
     shape = (call.spec, call.q.dtype, call.v.dtype, problem.key_size, problem.value_size, schedule_tile)
     return any(
@@ -75,28 +75,6 @@ def _launching_on(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
         return running()
     return torch.cuda.device_of(tensor)
-
-
-def _readable_by_tma(tensor: Tensor) -> bool:
-    outer = [stride for size, stride in zip(tensor.shape[:4], tensor.stride(), strict=False) if size > 1]
-    return tensor.stride(4) == 1 and tensor.data_ptr() % 16 == 0 and all(stride and stride % 8 == 0 for stride in outer)
-
-
-def _suits_tma(call: Call) -> bool:
-    half = call.q.dtype == call.v.dtype and call.q.element_size() == 2
-    if INTERPRETING or not half or call.q.shape[4] % 8 or not _readable_by_tma(call.out):
-        return False
-    copies_pay = call.q.shape[2] * call.q.shape[3] >= _WORTH_A_COPY
-    return call.out.element_size() == 2 and (copies_pay or all(map(_readable_by_tma, (call.q, call.k, call.v))))
-
-
-def _laid_out_for(plan: Plan, call: Call) -> Call:
-    if plan.kernel != "hopper":
-        return call
-    q, k, v = (
-        t if _readable_by_tma(t) else t.clone(memory_format=torch.contiguous_format) for t in (call.q, call.k, call.v)
-    )
-    return replace(call, q=q, k=k, v=v)
 
 
 def _widened(captured: Captured) -> Captured:

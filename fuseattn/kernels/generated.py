@@ -14,7 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ir.evaluate import Captured
-from ..ir.masks import Mask
+from ..ir.expr import Expr, walk
+from ..ir.masks import Mask, without_mask
 from ..ir.spec import Spec
 from . import helpers
 from .source import Signature, schedule_source, site_source
@@ -78,12 +79,13 @@ _generated = functools.cache(Generated)  # specs that differ only in their stati
 
 
 @functools.lru_cache(maxsize=1024)
-def site_functions(spec: Spec, signature: Signature, half: bool) -> Generated:
-    source = site_source(spec, signature, half)
+def site_functions(spec: Spec, signature: Signature, half: bool, staged: Expr | None) -> Generated:
+    source = site_source(spec, signature, half, staged)
     return _generated(
         source.text,
         masked_scale=source.masked_scale,
         unmasked_scale=source.unmasked_scale,
+        unmasked_reads_staged=staged in walk(without_mask(spec.score)),
         has_row_outputs=bool(spec.row_outputs),
     )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..cost.gpus import Gpu
 from ..cost.problem import Plan, ceil_div, power_of_two
-from ..ir.expr import TRUE
+from ..ir.expr import TRUE, Expr
 from ..ir.masks import find_mask
 from . import portable
 from .call import Call
@@ -40,10 +40,10 @@ def with_strides(tensor: Tensor) -> tuple[Tensor | int, ...]:
     return tensor, *tensor.stride()
 
 
-def site_arguments(call: Call) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
+def site_arguments(call: Call, staged: Expr | None = None) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
     """The `captured`, `schedule` and `site` arguments of every attention kernel."""
     signature, captured = flatten((call.q.shape[3], *call.v.shape[3:]), call.captured)
-    site = site_functions(call.spec, signature, call.q.element_size() == 2)
+    site = site_functions(call.spec, signature, call.q.element_size() == 2, staged)
     if call.schedule is None:
         return captured, (0,), site
     table = call.schedule.table

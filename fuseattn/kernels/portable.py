@@ -55,7 +55,7 @@ def _sweep(
         key = start + offsets
         k_tile = _load_keys(k_first + start.to(tl.int64) * k[4], key < captured[1], tiles.key_size, guard)
         dots = tl.dot(q, tl.trans(k_tile), input_precision=tiles.precision)
-        weights, decay, row_max = softmax_step(dots, row_max, at, query, key, captured, site, tiles, MASKED)
+        weights, decay, row_max = softmax_step((dots,), row_max, at, query, key, captured, site, tiles, MASKED)
         row_sum = row_sum * decay + tl.sum(weights, 1)
         v_tile = _load_keys(v_first + start.to(tl.int64) * v[4], key < captured[1], tiles.value_size, guard)
         weights = weights.to(v_tile.dtype)

@@ -10,7 +10,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 @triton.jit
 def softmax_step(
-    dots: tl.tensor,
+    tile: tl.tuple,
     row_max: tl.tensor,
     at: tl.tuple,
     query: tl.tensor,
@@ -20,14 +20,17 @@ def softmax_step(
     tiles: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the tile's weights, the factor for what was summed so far, and the new maximum."""
+    """Returns the weights, the factor for what was summed so far, and the new maximum.
+
+    `tile` holds the dot products, and then the matching tile of the staged bias or mask, if there is one.
+    """
     if MASKED:
-        scores = site.masked(dots, at, query[:, None], key[None, :], captured)
+        scores = site.masked(tile, at, query[:, None], key[None, :], captured)
         if tiles.ragged:
             scores = tl.where(key[None, :] < captured[1], scores, float("-inf"))
         scale: tl.constexpr = site.masked_scale
     else:
-        scores = site.unmasked(dots, at, query[:, None], key[None, :], captured)
+        scores = site.unmasked(tile, at, query[:, None], key[None, :], captured)
         scale: tl.constexpr = site.unmasked_scale
     if scale is None:
         new_max = tl.maximum(row_max, tl.max(scores, 1))

@@ -7,19 +7,22 @@ then each tensor followed by its strides. Only numbers and names from the operat
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..ir.build import apply
 from ..ir.dtypes import DType
 from ..ir.expr import Expr, const, walk
-from ..ir.masks import Mask, find_mask, split_scale, without_mask
+from ..ir.masks import Mask, find_mask, without_mask
+from ..ir.scores import separate_distances, split_scale
 from ..ir.spec import Spec
 from ..ir.table import OPS
 from ..ir.tiles import RowBounds, key_ranges
 
 _SIZES = ("queries", "keys", "features")
-_LEAVES = {"batch": "at[0]", "head": "at[1]", "group": "at[2]"} | {n: f"captured[{i}]" for i, n in enumerate(_SIZES)}
+_LEAVES = {"score": "tile[0]", "batch": "at[0]", "head": "at[1]", "group": "at[2]"} | {
+    n: f"captured[{i}]" for i, n in enumerate(_SIZES)
+}
 _IN_RANGE = {"query": "(query < captured[0])", "key": "(key < captured[1])", "feature": "(feature < captured[2])"}
 _TRUNCATING = {"floor_divide": "{0} // {1}", "remainder": "{0} % {1}"}
 
@@ -43,18 +46,18 @@ class SiteSource:
     unmasked_scale: float | None
 
 
-def site_source(spec: Spec, signature: Signature, half: bool) -> SiteSource:
-    """`half` says that the operands are 16-bit, so that the score may use approximate functions."""
+def site_source(spec: Spec, signature: Signature, half: bool, staged: Expr | None) -> SiteSource:
+    """With `half` operands the score may use approximate functions. The kernel itself supplies the `staged` load."""
     ranges = key_ranges(find_mask(spec.score))
     functions, scales = [], []
     for name, expr in (("masked", spec.score), ("unmasked", without_mask(spec.score))):
         body, scale = (half and split_scale(expr)) or (expr, None)
         scales.append(scale)
-        printer = _Printer(signature, approximate=half)
-        result = printer.name(body)
+        printer = _Printer(signature, approximate=half, staged=staged)
+        result = printer.name(separate_distances(body) if half else body)
         if "score" not in body.reads:
-            result = f"tl.where(score == score, {result}, {result})"
-        functions.append(printer.function(name, "score, at, query, key", result))
+            result = f"tl.where(tile[0] == tile[0], {result}, {result})"
+        functions.append(printer.function(name, "tile, at, query, key", result))
 
     printer = _Printer(signature)
     ends = ", ".join(f"(zero + {printer.name(end)}).to(tl.int32)" for end in (*ranges.visit, *ranges.full))
@@ -68,6 +71,11 @@ def site_source(spec: Spec, signature: Signature, half: bool) -> SiteSource:
     printer = _Printer(signature)
     results = "".join(f"{printer.name(expr)}, " for expr in spec.row_outputs) or "row_sum,"
     functions.append(printer.function("row_outputs", "row_max, row_sum, at, query", f"({results})"))
+
+    if staged is not None:
+        printer = _Printer(signature)
+        offsets = printer.offsets(staged, lambda at: not at.reads & {"query", "key"})
+        functions.append(printer.function("staged_offset", "at", " + ".join(["at[0].to(tl.int64) * 0", *offsets])))
     return SiteSource("\n\n".join(functions), *scales)
 
 
@@ -85,10 +93,10 @@ def schedule_source(mask: Mask, signature: Signature) -> tuple[str, bool]:
 
 
 class _Printer:
-    def __init__(self, signature: Signature, approximate: bool = False) -> None:
+    def __init__(self, signature: Signature, approximate: bool = False, staged: Expr | None = None) -> None:
         self.lines: list[str] = []
         self._signature = signature
-        self._approximate = approximate
+        self._approximate, self._staged = approximate, staged
         self._names: dict[Expr, str] = {}
         self._wide: set[Expr] = set()  # integers held in 64 bits
 
@@ -114,13 +122,16 @@ class _Printer:
             return f"captured[{len(_SIZES) + leaf.value[0]}]"
         return _LEAVES.get(leaf.op, leaf.op)
 
+    def offsets(self, load: Expr, wanted: Callable[[Expr], bool] = lambda _: True) -> list[str]:
+        """A term for each index. Those of the row come first, so that only the last sum is as large as the tile."""
+        strides = enumerate(load.args, start=self._signature.position(load.value) + 1)
+        axes = sorted(((stride, at) for stride, at in strides if wanted(at)), key=lambda axis: "key" in axis[1].reads)
+        return [f"tl.cast({self.name(at)}, tl.int64) * captured[{stride}]" for stride, at in axes]
+
     def _load(self, expr: Expr) -> str:
-        position = self._signature.position(expr.value)
-        # Row terms first, so that only the last sum is as large as the tile.
-        axes = sorted(enumerate(expr.args, start=position + 1), key=lambda axis: "key" in axis[1].reads)
-        offsets = [f"tl.cast({self._names[at]}, tl.int64) * captured[{stride}]" for stride, at in axes]
+        pointer = " + ".join([f"captured[{self._signature.position(expr.value)}]", *self.offsets(expr)])
         guard = " & ".join(text for axis, text in _IN_RANGE.items() if axis in expr.reads)
-        text = f"tl.load({' + '.join([f'captured[{position}]', *offsets])}{f', {guard}, 0' if guard else ''})"
+        text = "tile[1]" if expr is self._staged else f"tl.load({pointer}{f', {guard}, 0' if guard else ''})"
         if expr.dtype is DType.INT64:
             self._wide.add(expr)
         if expr.dtype is DType.BOOL:

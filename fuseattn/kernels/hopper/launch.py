@@ -12,9 +12,11 @@ from torch import Tensor
 
 from ...cost.gpus import Gpu
 from ...cost.problem import Plan, ceil_div, head_chunks
+from ...ir.scores import matrix_load
 from ..call import Call
 from ..generated import constants
 from ..launch import is_masked, site_arguments, walk_constants, with_strides
+from ..layouts import staged_matrices
 from .gluon import TensorDescriptor, gl
 from .prefill import fuseattn_hopper_prefill
 
@@ -32,6 +34,7 @@ class Tiles:
     stages: int
     q_stages: int
     q_in_registers: bool
+    staged_stages: int  # zero where no bias or mask comes by TMA
     ping_pong: bool
     any_masked: bool
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
@@ -39,13 +42,13 @@ class Tiles:
 
 @functools.cache
 def _layout(rows: int, columns: int, dtype: torch.dtype) -> Any:
-    element = gl.float16 if dtype == torch.float16 else gl.bfloat16
+    element = getattr(gl, str(dtype).removeprefix("torch."))
     return gl.NVMMASharedLayout.get_default_for([1, 1, 1, rows, columns], element)
 
 
 def _descriptors(tensor: Tensor, rows: int, chunks: Iterable[int]) -> tuple[Any, ...]:
     # The stride of an axis of size one is arbitrary, but TMA still wants it aligned.
-    strides = [stride if size > 1 else 8 for size, stride in zip(tensor.shape[:4], tensor.stride(), strict=False)]
+    strides = [stride if size > 1 else 16 for size, stride in zip(tensor.shape[:4], tensor.stride(), strict=False)]
     descriptors = [
         TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], [1, 1, 1, rows, n], _layout(rows, n, tensor.dtype))
         for n in chunks
@@ -66,6 +69,7 @@ def launch_hopper(call: Call, plan: Plan, gpu: Gpu) -> None:
         plan.stages,
         plan.q_stages,
         plan.q_in_registers,
+        plan.staged_stages,
         plan.ping_pong,
         any_masked=masked or walk[2],
         claim_work=masked and items > gpu.multiprocessors,
@@ -80,10 +84,11 @@ def launch_hopper(call: Call, plan: Plan, gpu: Gpu) -> None:
         *_descriptors(call.k, plan.keys, key_chunks),
         *_descriptors(call.v, plan.keys, value_chunks),
         *_descriptors(call.out, 64, (min(chunk, plan.store_columns) for chunk in value_chunks)),
+        _descriptors(staged_matrices(call), 64, [plan.keys])[0] if plan.staged_stages else None,
         with_strides(call.row_out),
         call.q.new_zeros(1, dtype=torch.int32) if tiles.claim_work else 0,
         order,
-        *site_arguments(call),
+        *site_arguments(call, matrix_load(call.spec.score) if plan.staged_stages else None),
         constants(tiles),
         num_warps=4,
         maxnreg=168 if tiles.warpgroups == 2 else 128,

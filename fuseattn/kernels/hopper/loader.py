@@ -31,16 +31,36 @@ def _item(position: gl.tensor, work: gl.tuple, site: gl.constexpr, tiles: gl.con
 @jit
 def _fetch_keys(ring: gl.tuple, descriptors: gl.tuple, count: gl.tensor, corner: gl.tuple, tiles: gl.constexpr) -> None:
     await_free(ring, slot_of(count, tiles.stages), lap_of(count, tiles.stages))
-    fetch(ring, descriptors, slot_of(count, tiles.stages), (corner[0], corner[1], count * 0), corner[2])
+    fetch(ring, descriptors, slot_of(count, tiles.stages), (corner[0], corner[1], count * 0), corner[2], 0)
+
+
+@jit
+def _fetch_staged(
+    ring: gl.tuple,
+    descriptors: gl.tuple,
+    count: gl.tensor,
+    item: gl.tuple,
+    key: gl.tensor,
+    captured: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+) -> None:
+    """A tile of the bias or mask. The descriptor's third axis steps through the tensor 16 bytes at a time."""
+    per_step: gl.constexpr = 128 // descriptors[0].dtype.primitive_bitwidth
+    matrix = (site.staged_offset(item[:3], captured) // per_step).to(gl.int32)
+    for w in gl.static_range(tiles.warpgroups):
+        slot = slot_of(count, tiles.staged_stages) * tiles.warpgroups + w
+        await_free(ring, slot, lap_of(count, tiles.staged_stages))
+        fetch(ring, descriptors, slot, (count * 0, count * 0, matrix), item[3] + w * ROWS, key)
 
 
 @jit
 def load(memory: gl.tuple, captured: gl.tuple, schedule: gl.tuple, site: gl.constexpr, tiles: gl.constexpr) -> None:
     descriptors, rings, mail, claimed, order = memory
-    q, k, v = descriptors
-    q_ring, k_ring, v_ring = rings
+    q, k, v = descriptors[:3]
+    q_ring, k_ring, v_ring = rings[:3]
     position = gl.program_id(0)
-    count, turn = 0, 0
+    count, turn, staged = 0, 0, 0
     # V trails K by one tile, as its use does, so that waiting for a free V buffer never holds up a K.
     trailing = (count, count, count)
     while position < order[0]:
@@ -53,9 +73,13 @@ def load(memory: gl.tuple, captured: gl.tuple, schedule: gl.tuple, site: gl.cons
                     slot = slot_of(turn, tiles.q_stages) * tiles.warpgroups + w
                     await_free(q_ring, slot, lap_of(turn, tiles.q_stages))
                     post(mailbox(mail, turn, w), item[:3] + (item[3] + w * ROWS,) + item[4:])
-                    fetch(q_ring, q, slot, item[:3], item[3] + w * ROWS)
+                    fetch(q_ring, q, slot, item[:3], item[3] + w * ROWS, 0)
             if count > 0:
                 _fetch_keys(v_ring, v, count - 1, trailing, tiles)
+            if tiles.staged_stages:  # noqa: SIM102
+                if site.unmasked_reads_staged or step < gl.maximum(item[4], 1):
+                    _fetch_staged(rings[3], descriptors[3], staged, item, corner[2], captured, site, tiles)
+                    staged += 1
             if tiles.claim_work:  # noqa: SIM102
                 if step == gl.maximum(item[5] - _CLAIM_AHEAD, 0):
                     tl.extra.cuda.gdc_wait()  # for the kernel that zeroes the counter

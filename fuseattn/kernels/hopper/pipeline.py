@@ -49,12 +49,19 @@ def matrices(chunks: gl.tuple, slot: gl.tensor) -> gl.tuple:
 
 
 @jit
+def await_filled(ring: gl.tuple, count: gl.tensor, tiles: gl.constexpr) -> None:
+    mbarrier.wait(ring[1].index(slot_of(count, tiles.stages)), lap_of(count, tiles.stages))
+
+
+@jit
 def await_free(ring: gl.tuple, slot: gl.tensor, lap: gl.tensor) -> None:
     mbarrier.wait(ring[2].index(slot), lap ^ 1)
 
 
 @jit
-def fetch(ring: gl.tuple, descriptors: gl.tuple, slot: gl.tensor, at: gl.tuple, row: gl.tensor) -> None:
+def fetch(
+    ring: gl.tuple, descriptors: gl.tuple, slot: gl.tensor, at: gl.tuple, row: gl.tensor, column: gl.tensor
+) -> None:
     chunks, filled, _ = ring
     first: gl.constexpr = descriptors[0].block_type
     if len(chunks) == 1:
@@ -62,7 +69,7 @@ def fetch(ring: gl.tuple, descriptors: gl.tuple, slot: gl.tensor, at: gl.tuple, 
     else:
         mbarrier.expect(filled.index(slot), first.nbytes + descriptors[1].block_type.nbytes)
     for n in gl.static_range(len(chunks)):
-        corner = [at[0], at[1], at[2], row, n * first.shape[4]]
+        corner = [at[0], at[1], at[2], row, column + n * first.shape[4]]
         tma.async_copy_global_to_shared(descriptors[n], corner, filled.index(slot), chunks[n].index(slot))
 
 

@@ -1,0 +1,161 @@
+"""A computing warpgroup, which owns 64 queries of each work item.
+
+It takes the softmax of one tile while the tensor cores multiply the previous tile's weights by V, and that pipeline
+runs on from one item into the next. Its state is (tiles begun, packed weights, weighted sums, row maxima, staged
+tiles used).
+"""
+
+from ..softmax import LOWEST, softmax_step
+from ..walk import key_start
+from .gluon import gl, jit, mbarrier, tma, warpgroup_mma_wait
+from .matmuls import by_row, disguised, empty_sums, pack, rescaled, start_dots, start_values, unpack, zeros
+from .pipeline import ROWS, await_baton, await_filled, collect, lap_of, mailbox, matrices, pass_baton, slot_of
+from .store import store_item
+
+
+@jit
+def _take_item(
+    q_ring: gl.tuple, mail: gl.shared_memory_descriptor, turn: gl.tensor, tiles: gl.constexpr, W: gl.constexpr
+) -> gl.tuple:
+    """The item, and its queries: their chunks in registers, or else their slot."""
+    slot = slot_of(turn, tiles.q_stages) * tiles.warpgroups + W
+    mbarrier.wait(q_ring[1].index(slot), lap_of(turn, tiles.q_stages))
+    layout: gl.constexpr = gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tiles.keys, 16]), 2)
+    q = [chunk.load(layout) for chunk in matrices(q_ring[0], slot)] if tiles.q_in_registers else slot
+    return collect(mailbox(mail, turn, W), 7 if tiles.schedule_keys else 9), q
+
+
+@jit
+def _release_queries(q_ring: gl.tuple, turn: gl.tensor, tiles: gl.constexpr, W: gl.constexpr) -> None:
+    mbarrier.arrive(q_ring[2].index(slot_of(turn, tiles.q_stages) * tiles.warpgroups + W))
+
+
+@jit
+def _thread_sums(weights: gl.tensor) -> gl.tensor:
+    """Row sums within each thread. The four threads of a row are added once, after the last tile."""
+    return gl.sum(gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@jit
+def _softmax(
+    dots: gl.tensor,
+    carried: gl.tuple,
+    rings: gl.tuple,
+    item: gl.tuple,
+    step: gl.tensor,
+    given: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+    W: gl.constexpr,
+    MASKED: gl.constexpr,
+) -> gl.tuple:
+    """Returns the weights, the decay of earlier sums, and `carried` anew: the row maxima and the staged tiles used."""
+    row_max, used = carried
+    captured, schedule = given
+    query = item[3] + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
+    key = key_start(step, item[4:], schedule, tiles) + gl.arange(0, tiles.keys, gl.SliceLayout(0, dots.type.layout))
+    stages: gl.constexpr = tiles.staged_stages if MASKED or site.unmasked_reads_staged else 0
+    if stages:
+        slot = slot_of(used, stages) * tiles.warpgroups + W
+        mbarrier.wait(rings[3][1].index(slot), lap_of(used, stages))
+        tile = (dots, matrices(rings[3][0], slot)[0].load(dots.type.layout))
+    else:
+        tile = (dots,)
+    weights, decay, row_max = softmax_step(tile, row_max, item[:3], query, key, captured, site, tiles, MASKED)
+    if stages:
+        mbarrier.arrive(rings[3][2].index(slot))
+        used += 1
+    return weights, decay, (row_max, used)
+
+
+@jit
+def _overlapped_step(
+    state: gl.tuple,
+    q: gl.base_value,
+    rings: gl.tuple,
+    item: gl.tuple,
+    step: gl.tensor,
+    given: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+    W: gl.constexpr,
+    MASKED: gl.constexpr,
+) -> gl.tuple:
+    """Adds the previous tile's values while it takes the softmax of the next. The caller rescales."""
+    count, packed, weighted = state[:3]
+    k_ring, v_ring = rings[1:3]
+    weights = unpack(packed, v_ring[0][0].dtype)
+    await_filled(k_ring, count + 1, tiles)
+    if tiles.ping_pong:
+        await_baton(W)
+    pending_dots = start_dots(q, rings, count + 1, tiles)
+    pending = start_values(weights, weighted, v_ring, count, tiles)
+    if tiles.ping_pong:
+        pass_baton((W + 1) % tiles.warpgroups)
+    dots = warpgroup_mma_wait(len(pending), deps=[pending_dots])
+    mbarrier.arrive(k_ring[2].index(slot_of(count + 1, tiles.stages)))
+    fresh, decay, carried = _softmax(dots, state[3:], rings, item, step, given, site, tiles, W, MASKED)
+    sums = _thread_sums(fresh)
+    # This wait has already succeeded. Its branch stops ptxas from hoisting the next one above the softmax.
+    await_filled(v_ring, count, tiles)
+    done = warpgroup_mma_wait(0, deps=(weights, fresh, sums) + pending)
+    mbarrier.arrive(v_ring[2].index(slot_of(count, tiles.stages)))
+    return (count + 1, pack(done[1], weights.dtype), done[3:]) + carried, done[2], decay
+
+
+@jit
+def compute(
+    memory: gl.tuple,
+    captured: gl.tuple,
+    schedule: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+    W: gl.constexpr,
+) -> None:
+    rings, mail, results = memory
+    q_ring, k_ring, v_ring = rings[:3]
+    given = (captured, schedule)
+    if tiles.ping_pong and tiles.warpgroups - 1 == W:
+        pass_baton(0)
+    zero = gl.to_tensor(0)
+    lowest = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, zeros(tiles.keys).type.layout))
+    item, q = _take_item(q_ring, mail, zero, tiles, W)
+    await_filled(k_ring, zero, tiles)
+    dots = warpgroup_mma_wait(0, deps=[start_dots(q, rings, zero, tiles)])
+    mbarrier.arrive(k_ring[2].index(0))
+    fresh, decay, carried = _softmax(dots, (lowest, zero), rings, item, zero, given, site, tiles, W, tiles.any_masked)
+    sums = _thread_sums(fresh)
+    state = (zero, pack(fresh, v_ring[0][0].dtype), empty_sums(v_ring)) + carried
+    turn = zero
+    while item[5] > 0:
+        if tiles.q_in_registers:
+            _release_queries(q_ring, turn, tiles, W)
+        partial = gl.maximum(item[4], 1)
+        for unmasked in gl.static_range(0 if tiles.any_masked else 1, 2):
+            for step in range(partial if unmasked else 1, item[5] if unmasked else partial):
+                state, new_sums, decay = _overlapped_step(
+                    state, q, rings, item, step, given, site, tiles, W, not unmasked
+                )
+                sums = sums * by_row(decay, sums) + new_sums
+                state = state[:2] + (rescaled(state[2], decay),) + state[3:]
+        if not tiles.q_in_registers:
+            _release_queries(q_ring, turn, tiles, W)
+        turn += 1
+        following, q = _take_item(q_ring, mail, turn, tiles, W)
+        if following[5] > 0:
+            row_max = state[3]
+            state, new_sums, decay = _overlapped_step(
+                state[:3] + (lowest, state[4]), q, rings, following, zero, given, site, tiles, W, tiles.any_masked
+            )
+            store_item(state[2], row_max, sums, mailbox(mail, turn - 1, W), results, captured, site, W)
+            sums = new_sums
+        else:
+            weights = unpack(state[1], v_ring[0][0].dtype)
+            pending = start_values(weights, state[2], v_ring, disguised(state[0], state[0]), tiles)
+            done = warpgroup_mma_wait(0, deps=(weights,) + pending)
+            store_item(done[1:], state[3], sums, mailbox(mail, turn - 1, W), results, captured, site, W)
+        state = state[:2] + (empty_sums(v_ring),) + state[3:]
+        item = following
+    if tiles.ping_pong and W == 0:
+        await_baton(0)
+    tma.store_wait(0)

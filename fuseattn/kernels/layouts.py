@@ -1,0 +1,68 @@
+"""Which tensors Hopper's copy engine can read: their rows must be contiguous and start on 16 bytes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..cost.problem import Plan
+from ..ir.dtypes import TORCH_DTYPES
+from ..ir.scores import matrix_load
+from .call import Call
+
+_WORTH_A_COPY = 512  # queries for each key, from which TMA repays copying an operand that it cannot read
+
+
+def _readable_by_tma(tensor: Tensor) -> bool:
+    outer = [stride for size, stride in zip(tensor.shape[:4], tensor.stride(), strict=False) if size > 1]
+    return tensor.stride(4) == 1 and tensor.data_ptr() % 16 == 0 and all(stride and stride % 8 == 0 for stride in outer)
+
+
+def suits_tma(call: Call) -> bool:
+    half = call.q.dtype == call.v.dtype and call.q.element_size() == 2
+    if not half or call.q.shape[4] % 8 or not _readable_by_tma(call.out):
+        return False
+    copies_pay = call.q.shape[2] * call.q.shape[3] >= _WORTH_A_COPY
+    return call.out.element_size() == 2 and (copies_pay or all(map(_readable_by_tma, (call.q, call.k, call.v))))
+
+
+def laid_out_for(plan: Plan, call: Call) -> Call:
+    if plan.kernel != "hopper":
+        return call
+    q, k, v = (
+        t if _readable_by_tma(t) else t.clone(memory_format=torch.contiguous_format) for t in (call.q, call.k, call.v)
+    )
+    return replace(call, q=q, k=k, v=v)
+
+
+def _matrix_strides(call: Call) -> tuple[Tensor, dict[str, int], list[tuple[int, int]]] | None:
+    """The tensor of the score's matrix load, its query and key strides, and the size and stride of each other axis."""
+    if (load := matrix_load(call.spec.score)) is None:
+        return None
+    tensor = call.captured.tensors[load.value]
+    if tensor.dtype != TORCH_DTYPES[load.dtype]:
+        return None
+    axes = list(zip(load.args, tensor.shape, tensor.stride(), strict=True))
+    inner = {at.op: stride for at, _, stride in axes if at.op in ("query", "key")}
+    return tensor, inner, [(size, stride) for at, size, stride in axes if at.op not in inner and size > 1]
+
+
+def can_stage(call: Call) -> bool:
+    if (found := _matrix_strides(call)) is None:
+        return False
+    tensor, inner, outer = found
+    offsets = [stride * tensor.element_size() for stride in (inner["query"], *(stride for _, stride in outer))]
+    return inner["key"] == 1 and inner["query"] > 0 and all(n % 16 == 0 for n in (tensor.data_ptr(), *offsets))
+
+
+def staged_matrices(call: Call) -> Tensor:
+    """The matrix load's tensor as (1, 1, step, query, key), where the steps are 16 bytes and reach every matrix."""
+    found = _matrix_strides(call)
+    assert found is not None
+    tensor, inner, outer = found
+    step = 16 // tensor.element_size()
+    steps = sum((size - 1) * stride for size, stride in outer) // step + 1
+    matrices = tensor.as_strided((1, 1, steps, call.q.shape[3], call.k.shape[3]), (0, 0, step, inner["query"], 1))
+    return matrices.view(torch.uint8) if tensor.dtype == torch.bool else matrices
