@@ -35,6 +35,8 @@ def evaluate(root: Expr, leaves: Mapping[str, Tensor], captured: Captured, devic
         elif expr.op == "load":
             # A 0-d index would be read on the host.
             value = captured.tensors[expr.value][tuple(at if at.dim() else at[None] for at in args)]
+        elif expr.op in ("tile_min", "tile_max"):
+            value = (torch.amin if expr.op == "tile_min" else torch.amax)(args[0], -2, keepdim=True)
         else:
             value = OPS[expr.op].evaluate(*args) if args else leaves[expr.op]
         values[expr] = _held(value, expr.dtype)

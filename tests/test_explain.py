@@ -1,0 +1,138 @@
+import copy
+import math
+import threading
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from support import Recording, qkv, scores
+from torch import nn
+
+import fuseattn
+from fuseattn import Report, Site
+
+
+class Attention(nn.Module):
+    def __init__(self, breaks=False):
+        super().__init__()
+        self.breaks = breaks
+        self.project = nn.Linear(16, 16)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        x = scores(self.project(x), x).softmax(-1) @ x
+        if self.breaks and x.sum().item() == math.inf:
+            raise OverflowError
+        return x
+
+
+def stack(breaks=False):
+    return nn.Sequential(*(Attention(breaks) for _ in range(3))).requires_grad_(False)
+
+
+def test_a_site_says_where_it_is_and_what_it_saves():
+    sites = fuseattn.explain(stack(), torch.randn(2, 300, 16)).sites
+    assert [site.module for site in sites] == ["0", "1", "2"]
+    file, line = sites[0].source.rsplit(":", 1)
+    assert file == __file__ and int(line) == Attention.forward.__code__.co_firstlineno + 2
+    assert all(site.fused and site.reason is None and site.hbm_bytes_after < site.hbm_bytes_before for site in sites)
+
+
+def test_eager_moves_the_scores_four_times_and_the_kernel_never():
+    q, k, v = torch.empty(3, 8192, 64, dtype=torch.float16)
+    (site,) = fuseattn.explain(lambda q, k, v: (q @ k.T).softmax(-1) @ v, q, k, v).sites
+    assert (site.hbm_bytes_before, site.hbm_bytes_after) == (4 * 8192**2 * 2 + 4 * q.nbytes, 4 * q.nbytes)
+
+
+@pytest.mark.parametrize("queries, variant", [(1, "decode"), (4096, "prefill")])
+def test_the_variant_follows_the_shape(queries, variant):
+    args = qkv(queries, 4096, heads=8, size=64, dtype=torch.bfloat16)
+    (site,) = fuseattn.explain(lambda q, k, v: scores(q, k).softmax(-1) @ v, *args).sites
+    assert site.variant == variant
+
+
+def test_every_execution_counts_across_graph_breaks():
+    layer = Attention(breaks=True).requires_grad_(False)
+
+    def twelve_times(x):
+        for _ in range(12):
+            x = layer(x)
+        return x
+
+    assert [site.fused for site in fuseattn.explain(twelve_times, torch.randn(2, 9, 16)).sites] == [True] * 12
+    assert layer.calls == 0
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_nothing_is_changed(breaks):
+    class Meddling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.steps = stack(breaks), 0
+
+        def forward(self, x, history, *, model):
+            self.steps += 1
+            self.layers[0].project.weight.mul_(2)
+            history.append(x.add_(torch.rand(())) * model)
+            return self.layers(x)
+
+    model, x, history = Meddling(), torch.randn(2, 9, 16), []
+    before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
+    assert len(fuseattn.explain(model, x, history, model=2).sites) == 3
+    torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert (model.steps, history) == (0, [])
+
+
+def test_a_model_that_cannot_be_copied_keeps_its_tensors():
+    model = stack(breaks=True)
+    model.lock = threading.Lock()
+    assert len(fuseattn.explain(model, torch.randn(2, 9, 16)).sites) == 3
+    assert model[0].calls == 0
+
+
+def test_many_reports_leave_room_for_a_real_compile():
+    model = Attention(breaks=True).requires_grad_(False)
+    for length in range(2, 12):
+        assert len(fuseattn.explain(model, torch.randn(2, length, 16)).sites) == 1
+    backend = Recording()
+    torch.compile(model, backend=backend)(torch.randn(2, 20, 16))
+    assert len(backend.calls("attention")) == 1
+
+
+def test_a_compiled_model_or_one_without_weights():
+    with torch.device("meta"):
+        model, x = stack(), torch.empty(2, 9, 16)
+    assert [site.fused for site in fuseattn.explain(torch.compile(model), x).sites] == [True] * 3
+
+
+def test_gradients_are_named_as_the_reason():
+    (site,) = fuseattn.explain(Attention(), torch.randn(2, 9, 16)).sites
+    assert (site.fused, site.variant, site.reason) == (False, None, "it needs gradients")
+    assert site.hbm_bytes_after == site.hbm_bytes_before > 0
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="takes a model or a function, not str"):
+        fuseattn.explain("gpt2")
+    with pytest.raises(RuntimeError, match=r"16"):
+        fuseattn.explain(stack(), torch.randn(2, 9, 5))
+
+
+def test_the_printed_report():
+    fused = [Site(True, "prefill", None, None, f"layers.{n}.attn", "/src/model.py:12", 5e8, 4e6) for n in range(3)]
+    declined = Site(False, None, "the weights are returned", "drop them", "pool\x1b[31m", "/src/pool.py:7", 900, 900)
+    assert_expected_inline(str(Report([*fused, declined])), """\
+fuseattn fused 3 of 4 attention sites.
+
+layers.*.attn (3 sites)
+  at model.py:12
+  fused as prefill: 1.5 GB -> 12 MB (125.0x less)
+
+pool\\x1b[31m
+  at pool.py:7
+  declined: the weights are returned
+  hint: drop them
+
+HBM traffic, eager operator by operator -> now: 1.5 GB -> 12 MB (125.0x less)""")
+    assert str(fuseattn.explain(nn.ReLU(), torch.ones(3))) == "fuseattn found no attention."

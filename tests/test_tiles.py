@@ -1,0 +1,123 @@
+"""Tile bounds against brute force."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fuseattn.ir.build import all_of, any_of, apply, negate, where
+from fuseattn.ir.dtypes import DType
+from fuseattn.ir.evaluate import Captured, evaluate
+from fuseattn.ir.expr import SCORE, index, load
+from fuseattn.ir.masks import find_mask, without_mask
+from fuseattn.ir.scores import separate_distances, split_scale
+from fuseattn.ir.tiles import RowBounds, key_ranges
+
+QUERIES, KEYS = 23, 31
+QUERY, KEY = index("query", QUERIES), index("key", KEYS)
+LOWEST = torch.finfo(torch.float32).min
+IDS = torch.tensor([0] * 7 + [1] * 11 + [3] * 13)
+CAPTURED = Captured([IDS, torch.tensor(12), torch.tensor(torch.iinfo(torch.int64).max)])
+seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
+
+small = st.integers(-12, 12)
+leaves = [QUERY, KEY, apply("sub", QUERY, KEY), load(0, DType.INT64, [QUERY]), load(0, DType.INT64, [KEY])]
+integers = st.recursive(
+    st.sampled_from([QUERY, KEY, *leaves, load(1, DType.INT64, [])]),
+    lambda inner: st.one_of(
+        st.builds(apply, st.sampled_from(["add", "sub", "minimum", "maximum"]), inner, inner | small),
+        st.builds(apply, st.just("mul"), inner, st.integers(-3, 3)),
+        st.builds(apply, st.sampled_from(["floor_divide", "remainder"]), inner, st.sampled_from([-3, 2, 5])),
+        st.builds(apply, st.just("abs"), inner),
+    ),
+    max_leaves=3,
+)
+comparisons = st.builds(
+    apply, st.sampled_from(["le", "lt", "eq"]), integers, integers | small | st.just(load(2, DType.INT64, []))
+)
+conditions = st.recursive(
+    comparisons,
+    lambda inner: st.builds(all_of, inner, inner) | st.builds(any_of, inner, inner) | st.builds(negate, inner),
+    max_leaves=3,
+)
+tiles = st.tuples(st.integers(0, QUERIES - 1), st.integers(0, 7)).map(lambda t: (t[0], min(sum(t), QUERIES - 1)))
+
+
+def on_tile(expr, tile, **more):
+    numbers = {"first_query": tile[0], "last_query": tile[1], "queries": QUERIES, "keys": KEYS}
+    leaves = {"query": torch.arange(tile[0], tile[1] + 1)[:, None], "key": torch.arange(KEYS)[None]}
+    return evaluate(expr, leaves | {k: torch.tensor(n) for k, n in numbers.items()} | more, CAPTURED, "cpu")
+
+
+def spans(score, tile):
+    ranges = key_ranges(find_mask(score))
+    return [tuple(int(on_tile(end, tile)) for end in span) for span in (ranges.visit, ranges.full)]
+
+
+@seeded
+@given(conditions, tiles, st.sampled_from([-math.inf, LOWEST]))
+def test_skipped_keys_have_no_weight_and_full_ones_no_mask(condition, tile, hidden):
+    score = apply("add", SCORE, where(condition, 0.0, hidden))
+    dots = torch.randn(tile[1] - tile[0] + 1, KEYS)
+    modified = on_tile(score, tile, score=dots)
+    (start, stop), (full_start, full_stop) = spans(score, tile)
+    weights = modified.softmax(-1).nan_to_num()
+    assert not weights[:, :start].any() and not weights[:, max(start, stop) :].any()
+    unmasked = on_tile(without_mask(score), tile, score=dots)
+    assert torch.equal(modified[:, full_start:full_stop], unmasked[:, full_start:full_stop])
+    assert all(0 <= end <= KEYS for end in (start, stop, full_start, full_stop))
+
+
+@seeded
+@given(conditions | integers, tiles, st.booleans())
+def test_bounds_over_a_tiles_rows(expr, tile, scan):
+    low, high = (on_tile(bound, tile) for bound in RowBounds(scan).of(expr))
+    actual = on_tile(expr, tile)
+    assert (low <= actual).all() and (actual <= high).all()
+
+
+@pytest.mark.parametrize("hidden", [-math.inf, LOWEST])
+@pytest.mark.parametrize(
+    "keep, visit, full",
+    [
+        (apply("le", KEY, QUERY), (0, 16), (0, 9)),
+        (apply("le", KEY, apply("add", QUERY, KEYS - QUERIES)), (0, 24), (0, 17)),
+        (apply("le", apply("abs", apply("sub", QUERY, KEY)), 5), (3, 21), (10, 14)),
+        (all_of(apply("le", KEY, QUERY), apply("lt", apply("sub", QUERY, KEY), 3)), (6, 16), (13, 9)),
+        (apply("eq", apply("floor_divide", KEY, 8), apply("floor_divide", QUERY, 8)), (8, 16), (8, 16)),
+        (any_of(apply("le", KEY, QUERY), apply("lt", KEY, load(1, DType.INT64, []))), (0, 16), (0, 12)),
+    ],
+    ids=["causal", "causal from the last key", "band", "window", "blocks", "prefix"],
+)
+def test_common_masks_have_tight_ranges(keep, visit, full, hidden):
+    score = where(keep, SCORE, hidden)
+    assert key_ranges(find_mask(score)).tight
+    assert spans(score, (8, 15)) == [visit, full]
+
+
+def test_rows_that_hide_every_key_behind_a_number_visit_them_all():
+    late = apply("lt", KEY, apply("sub", QUERY, 10))
+    assert spans(where(late, SCORE, LOWEST), (8, 15))[0] == (0, KEYS)
+    assert spans(where(late, SCORE, -math.inf), (8, 15))[0] == (0, 5)
+
+
+@pytest.mark.parametrize("score", [lambda s: where(s, SCORE, -1e4), lambda s: apply("tanh", where(s, SCORE, -math.inf))])
+def test_a_mild_mask_skips_nothing(score):
+    assert spans(score(apply("le", KEY, QUERY)), (8, 15))[0] == (0, KEYS)
+
+
+def test_a_scale_joins_the_exponent_only_where_no_finite_mask_can_be():
+    scaled, causal = apply("mul", SCORE, 0.5), apply("le", KEY, QUERY)
+    assert split_scale(where(causal, scaled, -math.inf)) == (where(causal, SCORE, -math.inf), 0.5)
+    assert split_scale(where(causal, scaled, LOWEST)) is None
+    assert split_scale(apply("add", scaled, load(0, DType.FLOAT32, [KEY]))) is None
+    assert split_scale(apply("mul", SCORE, -0.5))[1] == 1.0
+
+
+@seeded
+@given(integers, tiles)
+def test_separating_distances_changes_no_value(distance, tile):
+    converted = apply("cast", distance, dtype=DType.FLOAT32)
+    assert torch.equal(*torch.broadcast_tensors(on_tile(separate_distances(converted), tile), on_tile(converted, tile)))
