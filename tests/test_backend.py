@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_like_eager, positions, qkv, scores
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 
 import fuseattn
 from fuseattn import backend
 from fuseattn.kernels import blockwise
+from support import assert_like_eager, positions, qkv, scores
 
 
 def causal(q, k, v):
@@ -122,7 +122,9 @@ def test_an_option_forces_the_variant(variant, caplog):
 
 
 def test_strict_makes_a_refusal_an_error():
-    with pytest.raises(BackendCompilerFailed, match=r"test_backend.py:\d+: declined: the softmax runs over another") as e:
+    with pytest.raises(
+        BackendCompilerFailed, match=r"test_backend.py:\d+: declined: the softmax runs over another"
+    ) as e:
         torch.compile(over_queries, backend="fuseattn", options={"strict": True})(*qkv())
     assert isinstance(e.value.inner_exception, fuseattn.DeclinedError)
 
@@ -130,7 +132,7 @@ def test_strict_makes_a_refusal_an_error():
 def test_inductors_own_patterns_stay_off_a_declined_site():
     args = qkv()
     counters.clear()
-    compiled = torch.compile(over_queries, backend="fuseattn", options={"force_disable_caches": True})
+    compiled = torch.compile(over_queries, backend="fuseattn", options={"fx_graph_cache": False})
     assert_like_eager(compiled(*args), over_queries, args)
     assert counters["inductor"]["fuse_attention"] == 0
 

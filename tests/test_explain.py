@@ -5,11 +5,11 @@ import threading
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from support import Recording, qkv, scores
 from torch import nn
 
 import fuseattn
 from fuseattn import Report, Site
+from support import Recording, qkv, scores
 
 
 class Attention(nn.Module):
@@ -122,7 +122,9 @@ def test_bad_input():
 def test_the_printed_report():
     fused = [Site(True, "prefill", None, None, f"layers.{n}.attn", "/src/model.py:12", 5e8, 4e6) for n in range(3)]
     declined = Site(False, None, "the weights are returned", "drop them", "pool\x1b[31m", "/src/pool.py:7", 900, 900)
-    assert_expected_inline(str(Report([*fused, declined])), """\
+    assert_expected_inline(
+        str(Report([*fused, declined])),
+        """\
 fuseattn fused 3 of 4 attention sites.
 
 layers.*.attn (3 sites)
@@ -134,5 +136,6 @@ pool\\x1b[31m
   declined: the weights are returned
   hint: drop them
 
-HBM traffic, eager operator by operator -> now: 1.5 GB -> 12 MB (125.0x less)""")
+HBM traffic, eager operator by operator -> now: 1.5 GB -> 12 MB (125.0x less)""",
+    )
     assert str(fuseattn.explain(nn.ReLU(), torch.ones(3))) == "fuseattn found no attention."

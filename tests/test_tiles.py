@@ -103,7 +103,9 @@ def test_rows_that_hide_every_key_behind_a_number_visit_them_all():
     assert spans(where(late, SCORE, -math.inf), (8, 15))[0] == (0, 5)
 
 
-@pytest.mark.parametrize("score", [lambda s: where(s, SCORE, -1e4), lambda s: apply("tanh", where(s, SCORE, -math.inf))])
+@pytest.mark.parametrize(
+    "score", [lambda s: where(s, SCORE, -1e4), lambda s: apply("tanh", where(s, SCORE, -math.inf))]
+)
 def test_a_mild_mask_skips_nothing(score):
     assert spans(score(apply("le", KEY, QUERY)), (8, 15))[0] == (0, KEYS)
 

@@ -27,11 +27,13 @@ def shared_bytes(plan: Plan, problem: Problem) -> int:
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     for plan in (*_hopper(problem, gpu), *_portable(problem), *_decode(problem, gpu)):
-        if shared_bytes(plan, problem) <= gpu.shared_bytes and _follows_schedule(plan, problem):
+        if _fits(plan, problem, gpu):
             yield plan
 
 
-def _follows_schedule(plan: Plan, problem: Problem) -> bool:
+def _fits(plan: Plan, problem: Problem, gpu: Gpu) -> bool:
+    if shared_bytes(plan, problem) > gpu.shared_bytes:
+        return False
     if problem.schedule_tile is None:
         return True
     rows, keys = problem.schedule_tile
@@ -50,9 +52,10 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
             needed += keys // 2 * min(1, direct_loads) + keys // 4 * min(1, problem.key_loads + problem.staged_itemsize)
             if needed > registers:
                 continue
-            base = Plan("hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2, ping_pong=True)
-            roomy = needed + key_width // 4 <= registers - 16
-            buffering = [replace(base, q_in_registers=True)] if roomy else [replace(base, q_stages=2), base]
+            base = Plan(
+                "hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2 if keys == 128 or key_width > 128 else 3
+            )
+            buffering = [replace(base, q_stages=2), base]
             fitting = (
                 replace(plan, staged_stages=stages, store_columns=columns)
                 for stages in ((2, 1) if problem.staged_itemsize else (0,))
@@ -79,9 +82,12 @@ def _decode(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     for packed in dict.fromkeys((problem.group if problem.packable else 1, 1)):
         rows = min(power_of_two(packed * problem.queries), most_rows)
         programs = problem.heads * (problem.group // packed) * ceil_div(packed * problem.queries, rows)
-        for keys in (128, 64, 32, 16) if problem.itemsize == 2 else (32, 16):
-            most = min(MAX_SPLITS, ceil_div(problem.keys, keys))
+        # Three stages of about 32 KiB keep HBM busy. Smaller tiles are for where those do not fit.
+        largest = min(128, 2**14 // (width * problem.itemsize))
+        shapes = (
+            Plan("decode", rows, keys, 4, stages, 1, packed) for keys in (largest, 64, 32, 16) for stages in (3, 2)
+        )
+        for plan in [plan for plan in shapes if plan.keys <= largest and _fits(plan, problem, gpu)][:1]:
+            most = min(MAX_SPLITS, ceil_div(problem.keys, plan.keys))
             counts = {1, *(waves * gpu.multiprocessors // programs for waves in (1, 2, 3, 4))}
-            for splits in sorted({max(1, min(count, most)) for count in counts}):
-                for stages in (3, 2):
-                    yield Plan("decode", rows, keys, 4, stages, splits, packed)
+            yield from (replace(plan, splits=n) for n in sorted({max(1, min(count, most)) for count in counts}))

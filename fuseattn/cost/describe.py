@@ -46,6 +46,7 @@ def _describe(
         value_size,
         itemsize,
         density=_density(spec, queries, keys, scalars),
+        masked_by_data="load" in mask.keep.reads,
         packable=not any("group" in expr.reads for expr in mask.roots),
         score_operations=sum(_SPECIAL_FUNCTION if e.op in OPS and OPS[e.op].costly else 1 for e in per_score),
         score_loads=sum("query" in expr.reads for expr in loads),

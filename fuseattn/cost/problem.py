@@ -30,6 +30,7 @@ class Problem:
     value_size: int
     itemsize: int
     density: float = 1.0  # the share of the scores that the mask leaves to compute
+    masked_by_data: bool = False  # if so, `density` is only a bound
     packable: bool = True  # whether a group's heads share a mask, and so can share a tile
     tma: bool = True  # whether the operands' layouts suit Hopper's copy engine
     score_operations: int = 1  # for each score in a tile that the mask leaves whole
@@ -37,11 +38,6 @@ class Problem:
     key_loads: int = 0  # loads that differ from key to key, in any tile
     staged_itemsize: int = 0  # of a matrix of biases or a mask that TMA can fetch, if there is one
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
-
-    @property
-    def flops(self) -> float:
-        rows = self.heads * self.group * self.queries
-        return 2 * rows * self.keys * self.density * (self.key_size + self.value_size)
 
     @property
     def query_bytes(self) -> int:
@@ -65,9 +61,7 @@ class Plan:
     packed: int = 1  # query heads in one tile
     # Hopper only:
     q_stages: int = 1
-    q_in_registers: bool = False
     staged_stages: int = 0
-    ping_pong: bool = False
     store_columns: int = 256
 
     @property

@@ -1,4 +1,7 @@
-"""Predicts each plan's time and picks the least."""
+"""Predicts each plan's time and picks the least.
+
+The constants are shares of a GPU's nominal rates, fitted to timings on an H100.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,9 @@ from .problem import Plan, Problem, ceil_div, head_chunks, power_of_two
 _LAUNCH_SECONDS = 2e-6
 _MEMORY_LATENCY = 0.7e-6
 _ATTAINED_BANDWIDTH = 0.92
+_ATTAINED_FLOPS = 0.92
 _L2_SPEEDUP = 1.8  # over HBM
+_ASSUMED_DENSITY = 0.5  # of a mask that depends on data, though one row may still visit every key
 
 
 @dataclass(frozen=True)
@@ -25,16 +30,15 @@ class Estimate:
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, gpu: Gpu, variant: str | None = None) -> Estimate:
     """The fastest plan, of the given variant if there is one."""
-    plans = [plan for plan in candidates(problem, gpu) if variant in (None, plan.variant)]
-    if variant is None:
-        # With rows enough to fill the GPU, split-K has nothing to add. With too few for a tile, prefill wastes most.
-        plans = [plan for plan in plans if plan.variant == "prefill" or _few_rows(problem, gpu)]
+    wanted = {variant} if variant else {"prefill", "decode"} if _few_rows(problem, gpu) else {"prefill"}
+    plans = [plan for plan in candidates(problem, gpu) if plan.variant in wanted]
     if not plans:
-        raise ValueError(f"no {variant or 'attention'} kernel fits the {gpu.shared_bytes} bytes of shared memory")
+        raise ValueError(f"no {variant or 'attention'} kernel fits in {gpu.shared_bytes} bytes of shared memory")
     return min((estimate(plan, problem, gpu) for plan in plans), key=lambda found: found.seconds)
 
 
 def _few_rows(problem: Problem, gpu: Gpu) -> bool:
+    """Whether a head's queries leave a tile, or all tiles leave the GPU, mostly empty. Only then can split-K help."""
     tiles = problem.heads * problem.group * ceil_div(problem.queries, 64)
     return problem.queries <= 32 or (2 * tiles <= gpu.multiprocessors and problem.keys >= 4 * problem.queries)
 
@@ -42,32 +46,38 @@ def _few_rows(problem: Problem, gpu: Gpu) -> bool:
 def estimate(plan: Plan, problem: Problem, gpu: Gpu) -> Estimate:
     row_tiles = problem.heads * (problem.group // plan.packed) * ceil_div(problem.queries * plan.packed, plan.rows)
     programs = row_tiles * plan.splits
-    key_tiles = ceil_div(problem.keys, plan.keys)
-    if problem.density < 1:  # a mask's edge crosses tiles, the more so the taller they are
-        key_tiles = min(key_tiles, round(key_tiles * problem.density + plan.rows / plan.packed / plan.keys / 2) or 1)
-    steps = ceil_div(key_tiles, plan.splits)
-    resident = _resident_programs(plan, problem, gpu)
-    running = min(programs, resident * gpu.multiprocessors)
+    longest = ceil_div(ceil_div(problem.keys, plan.keys), plan.splits)
+    steps = float(longest)
+    density = _ASSUMED_DENSITY if problem.masked_by_data else problem.density
+    if density < 1:  # a mask's edge crosses tiles, the more so the larger they are
+        visited = problem.keys * density + (min(plan.rows / plan.packed, problem.queries) + plan.keys) / 2
+        steps = min(steps, max(1, visited / plan.keys / plan.splits))
+    if not problem.masked_by_data:
+        longest = min(longest, round(2 * steps))
 
-    # Arithmetic: the busiest multiprocessor sets the time. Unequal rows smooth the last wave out.
-    waves = ceil_div(programs, gpu.multiprocessors) if problem.density == 1 else max(1, programs / gpu.multiprocessors)
-    arithmetic = waves * (steps + 0.5) * _step_seconds(plan, problem, gpu)
+    # The busiest multiprocessor sets the time. With equal programs, a last partial wave costs as much as a full one.
+    waves = programs / gpu.multiprocessors if density < 1 else ceil_div(programs, gpu.multiprocessors)
+    busiest = max(waves * (steps + (0.5 if plan.kernel == "hopper" else 1)), longest + 1)
+    arithmetic = busiest * _step_seconds(plan, problem, gpu)
 
-    # Memory: what misses the L2 cache, at the rate that the loads in flight can sustain.
-    tile_bytes = plan.keys * (problem.key_size + problem.value_size) * problem.itemsize
-    partial_bytes = programs * plan.rows * problem.value_size * 4 if plan.splits > 1 else 0
-    hbm_bytes = problem.query_bytes + _key_traffic(plan, problem, gpu)
-    hbm_bytes += 2 * partial_bytes if partial_bytes > gpu.l2_bytes // 2 else 0
     bandwidth = gpu.bandwidth * _ATTAINED_BANDWIDTH
-    streamed = programs * steps * tile_bytes
-    in_flight = tile_bytes * (plan.stages - (plan.kernel != "hopper"))
-    latency_bound = ceil_div(programs, running) * (steps * tile_bytes / in_flight + 1) * _MEMORY_LATENCY
-    memory = max(hbm_bytes / bandwidth, streamed / (bandwidth * _L2_SPEEDUP), latency_bound)
+    tile_bytes = plan.keys * (problem.key_size + problem.value_size) * problem.itemsize
+    partial_bytes = (
+        programs * min(plan.rows, problem.queries * plan.packed) * problem.value_size * 4 * (plan.splits > 1)
+    )
+    key_bytes = _key_traffic(plan, problem, gpu)
+    from_hbm = (problem.query_bytes + key_bytes * (density if plan.kernel == "decode" else 1)) / bandwidth
+    from_l2 = busiest * tile_bytes / (bandwidth * _L2_SPEEDUP / gpu.multiprocessors)
+    # With few programs resident, the loads in flight and their latency set the rate.
+    rounds = max(1, programs / gpu.multiprocessors / _resident_programs(plan, problem, gpu))
+    in_flight = plan.stages - (plan.kernel != "hopper")
+    memory = max(from_hbm, from_l2, rounds * (steps / in_flight + 1) * _MEMORY_LATENCY)
 
-    seconds = _LAUNCH_SECONDS + max(arithmetic, memory) + 0.05 * min(arithmetic, memory)
+    seconds = _LAUNCH_SECONDS + max(arithmetic, memory) + 0.02 * min(arithmetic, memory)
     if plan.splits > 1:
-        seconds += _LAUNCH_SECONDS + 2 * partial_bytes / (bandwidth * _L2_SPEEDUP)
-    return Estimate(plan, seconds, hbm_bytes)
+        seconds += _LAUNCH_SECONDS + 2 * partial_bytes / bandwidth
+    spilled = 2 * partial_bytes if partial_bytes > gpu.l2_bytes // 2 else 0
+    return Estimate(plan, seconds, problem.query_bytes + key_bytes + spilled)
 
 
 def _key_traffic(plan: Plan, problem: Problem, gpu: Gpu) -> int:
@@ -88,18 +98,19 @@ def _resident_programs(plan: Plan, problem: Problem, gpu: Gpu) -> int:
 
 def _step_seconds(plan: Plan, problem: Problem, gpu: Gpu) -> float:
     """One multiprocessor's time for one tile of scores."""
+    hopper = plan.kernel == "hopper"
     scores = plan.rows * plan.keys
-    if plan.kernel == "hopper":
-        width = sum(head_chunks(problem.key_size)) + sum(head_chunks(problem.value_size))
-    else:
-        width = power_of_two(problem.key_size) + power_of_two(problem.value_size)
-    rate = gpu.half_flops if problem.itemsize == 2 else gpu.single_flops / 2
-    matmuls = 2 * scores * width / (rate / gpu.multiprocessors)
-    # The softmax costs about as many issue slots as 24 FLOPs a score, and each step some more for each row.
-    softmax = (scores * (22 + 2 * problem.score_operations) + plan.rows * 4 * problem.value_size + 2**15) / (
-        gpu.single_flops / gpu.multiprocessors
+    width = sum(sum(head_chunks(n)) if hopper else power_of_two(n) for n in (problem.key_size, problem.value_size))
+    rate = gpu.half_flops * _ATTAINED_FLOPS if problem.itemsize == 2 else gpu.single_flops / 2
+    matmuls = 2 * scores * width / (rate if plan.rows >= 64 else rate / 2)
+    # The softmax takes the time of some 24 float32 FLOPs a score, and a step has a cost for each row besides.
+    direct_loads = problem.score_loads - bool(plan.staged_stages)
+    softmax = (
+        scores * (22 + 2 * problem.score_operations + 8 * problem.score_loads + 8 * direct_loads) / gpu.single_flops
     )
-    if plan.kernel == "hopper":
-        hidden = 0.75 if plan.warps == 8 else 0.9  # a third warpgroup hides more of the softmax behind the matmuls
-        return (matmuls + softmax - hidden * min(matmuls, softmax)) / 0.9
-    return matmuls / (0.9 if plan.rows >= 64 else 0.5) + softmax
+    fixed = max(plan.rows, 32) * 900 / gpu.single_flops
+    # The higher the power, the better the two overlap. A third warpgroup also fills the softmax's own stalls.
+    power = 3 if hopper else 1.5
+    softmax *= 0.8 if hopper and plan.warps == 12 else 1
+    matmuls *= 1 if hopper else 1.6
+    return ((matmuls**power + softmax**power) ** (1 / power) + fixed) * gpu.multiprocessors

@@ -17,17 +17,10 @@ from .store import store_item
 def _take_item(
     q_ring: gl.tuple, mail: gl.shared_memory_descriptor, turn: gl.tensor, tiles: gl.constexpr, W: gl.constexpr
 ) -> gl.tuple:
-    """The item, and its queries: their chunks in registers, or else their slot."""
+    """The item, and the slot that holds its queries."""
     slot = slot_of(turn, tiles.q_stages) * tiles.warpgroups + W
     mbarrier.wait(q_ring[1].index(slot), lap_of(turn, tiles.q_stages))
-    layout: gl.constexpr = gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tiles.keys, 16]), 2)
-    q = [chunk.load(layout) for chunk in matrices(q_ring[0], slot)] if tiles.q_in_registers else slot
-    return collect(mailbox(mail, turn, W), 7 if tiles.schedule_keys else 9), q
-
-
-@jit
-def _release_queries(q_ring: gl.tuple, turn: gl.tensor, tiles: gl.constexpr, W: gl.constexpr) -> None:
-    mbarrier.arrive(q_ring[2].index(slot_of(turn, tiles.q_stages) * tiles.warpgroups + W))
+    return collect(mailbox(mail, turn, W), 7 if tiles.schedule_keys else 9), slot
 
 
 @jit
@@ -71,7 +64,7 @@ def _softmax(
 @jit
 def _overlapped_step(
     state: gl.tuple,
-    q: gl.base_value,
+    q_slot: gl.tensor,
     rings: gl.tuple,
     item: gl.tuple,
     step: gl.tensor,
@@ -86,12 +79,10 @@ def _overlapped_step(
     k_ring, v_ring = rings[1:3]
     weights = unpack(packed, v_ring[0][0].dtype)
     await_filled(k_ring, count + 1, tiles)
-    if tiles.ping_pong:
-        await_baton(W)
-    pending_dots = start_dots(q, rings, count + 1, tiles)
+    await_baton(W)
+    pending_dots = start_dots(q_slot, rings, count + 1, tiles)
     pending = start_values(weights, weighted, v_ring, count, tiles)
-    if tiles.ping_pong:
-        pass_baton((W + 1) % tiles.warpgroups)
+    pass_baton((W + 1) % tiles.warpgroups)
     dots = warpgroup_mma_wait(len(pending), deps=[pending_dots])
     mbarrier.arrive(k_ring[2].index(slot_of(count + 1, tiles.stages)))
     fresh, decay, carried = _softmax(dots, state[3:], rings, item, step, given, site, tiles, W, MASKED)
@@ -115,37 +106,34 @@ def compute(
     rings, mail, results = memory
     q_ring, k_ring, v_ring = rings[:3]
     given = (captured, schedule)
-    if tiles.ping_pong and tiles.warpgroups - 1 == W:
+    if tiles.warpgroups - 1 == W:
         pass_baton(0)
     zero = gl.to_tensor(0)
     lowest = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, zeros(tiles.keys).type.layout))
-    item, q = _take_item(q_ring, mail, zero, tiles, W)
+    item, q_slot = _take_item(q_ring, mail, zero, tiles, W)
     await_filled(k_ring, zero, tiles)
-    dots = warpgroup_mma_wait(0, deps=[start_dots(q, rings, zero, tiles)])
+    dots = warpgroup_mma_wait(0, deps=[start_dots(q_slot, rings, zero, tiles)])
     mbarrier.arrive(k_ring[2].index(0))
     fresh, decay, carried = _softmax(dots, (lowest, zero), rings, item, zero, given, site, tiles, W, tiles.any_masked)
     sums = _thread_sums(fresh)
     state = (zero, pack(fresh, v_ring[0][0].dtype), empty_sums(v_ring)) + carried
     turn = zero
     while item[5] > 0:
-        if tiles.q_in_registers:
-            _release_queries(q_ring, turn, tiles, W)
         partial = gl.maximum(item[4], 1)
         for unmasked in gl.static_range(0 if tiles.any_masked else 1, 2):
             for step in range(partial if unmasked else 1, item[5] if unmasked else partial):
                 state, new_sums, decay = _overlapped_step(
-                    state, q, rings, item, step, given, site, tiles, W, not unmasked
+                    state, q_slot, rings, item, step, given, site, tiles, W, not unmasked
                 )
                 sums = sums * by_row(decay, sums) + new_sums
                 state = state[:2] + (rescaled(state[2], decay),) + state[3:]
-        if not tiles.q_in_registers:
-            _release_queries(q_ring, turn, tiles, W)
+        mbarrier.arrive(q_ring[2].index(q_slot))
         turn += 1
-        following, q = _take_item(q_ring, mail, turn, tiles, W)
+        following, q_slot = _take_item(q_ring, mail, turn, tiles, W)
         if following[5] > 0:
             row_max = state[3]
             state, new_sums, decay = _overlapped_step(
-                state[:3] + (lowest, state[4]), q, rings, following, zero, given, site, tiles, W, tiles.any_masked
+                state[:3] + (lowest, state[4]), q_slot, rings, following, zero, given, site, tiles, W, tiles.any_masked
             )
             store_item(state[2], row_max, sums, mailbox(mail, turn - 1, W), results, captured, site, W)
             sums = new_sums
@@ -156,6 +144,6 @@ def compute(
             store_item(done[1:], state[3], sums, mailbox(mail, turn - 1, W), results, captured, site, W)
         state = state[:2] + (empty_sums(v_ring),) + state[3:]
         item = following
-    if tiles.ping_pong and W == 0:
+    if W == 0:
         await_baton(0)
     tma.store_wait(0)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...cost.gpus import Gpu
 from ...cost.problem import Plan, ceil_div, head_chunks
+from ...ir.expr import find
 from ...ir.scores import matrix_load
 from ..call import Call
 from ..generated import constants
@@ -33,10 +34,9 @@ class Tiles:
     warpgroups: int
     stages: int
     q_stages: int
-    q_in_registers: bool
     staged_stages: int  # zero where no bias or mask comes by TMA
-    ping_pong: bool
     any_masked: bool
+    batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
 
 
@@ -62,16 +62,16 @@ def launch_hopper(call: Call, plan: Plan, gpu: Gpu) -> None:
     owners, query_tiles = batch * heads * group, ceil_div(queries, plan.rows)
     items = owners * query_tiles
     masked = is_masked(call)
+    loads = find(call.spec.score, lambda expr: expr.op == "load")
     walk = walk_constants(call, plan)
     tiles = Tiles(
         *walk,
         plan.warps // 4,
         plan.stages,
         plan.q_stages,
-        plan.q_in_registers,
         plan.staged_stages,
-        plan.ping_pong,
         any_masked=masked or walk[2],
+        batch_innermost=any({"head", "query", "key"} <= e.reads and "batch" not in e.reads for e in loads),
         claim_work=masked and items > gpu.multiprocessors,
     )
     cached_heads = max(1, gpu.l2_bytes * 2 // 5 // (2 * keys * (key_size + value_size)))

@@ -22,7 +22,11 @@ def _item(position: gl.tensor, work: gl.tuple, site: gl.constexpr, tiles: gl.con
     within = position - section * section_heads * query_tiles
     size = gl.where(section == last_section, last_heads, section_heads)
     owner = section * section_heads + within % size
-    at = (owner // groups // heads, owner // groups % heads, owner % groups)
+    if tiles.batch_innermost:
+        batches = items // (heads * groups * query_tiles)
+        at = (owner // groups % batches, owner // groups // batches, owner % groups)
+    else:
+        at = (owner // groups // heads, owner // groups % heads, owner % groups)
     first = (query_tiles - 1 - within // size) * tiles.rows
     last = gl.minimum(first + tiles.rows, captured[0]) - 1
     return at + (first,) + plan_walk(at, first, last, captured, schedule, site, tiles)

@@ -56,8 +56,8 @@ def disguised(number: gl.tensor, count: gl.tensor) -> gl.tensor:
 
 
 @jit
-def start_dots(queries: gl.base_value, rings: gl.tuple, count: gl.tensor, tiles: gl.constexpr) -> gl.base_value:
-    q = queries if tiles.q_in_registers else matrices(rings[0][0], disguised(queries, count))
+def start_dots(q_slot: gl.tensor, rings: gl.tuple, count: gl.tensor, tiles: gl.constexpr) -> gl.base_value:
+    q = matrices(rings[0][0], disguised(q_slot, count))
     k = matrices(rings[1][0], slot_of(count, tiles.stages))
     dots = warpgroup_mma(q[0], k[0].permute([1, 0]), zeros(tiles.keys), use_acc=False, is_async=True)
     if len(q) == 2:
