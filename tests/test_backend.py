@@ -9,6 +9,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -86,7 +87,7 @@ def test_another_version_of_the_source_misses_the_cache(monkeypatch):
 
     hits()
     assert hits() == 1
-    monkeypatch.setattr(backend, "_source_hash", lambda version=os.urandom(8): version)
+    monkeypatch.setattr(backend, "_source_hash", mock.Mock(return_value=os.urandom(8)))
     assert hits() == 0
 
 

@@ -45,7 +45,7 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
         return
     key_width, value_width = sum(head_chunks(problem.key_size)), sum(head_chunks(problem.value_size))
     direct_loads = problem.score_loads - bool(problem.staged_itemsize)
-    for warpgroups, registers in ((2, 240), (3, 160)):
+    for warpgroups, registers in ((2, 232), (3, 160)):
         for keys in (128, 64):
             # A thread holds the result, a tile of scores and the last tile's weights, beside some addresses.
             needed = value_width // 2 + keys // 2 + keys // 4 + 28

@@ -141,9 +141,9 @@ class _Printer:
     def _operation(self, expr: Expr) -> str:
         names = self._operands(expr)
         if expr.op in ("tile_min", "tile_max"):
-            if expr.dtype is DType.BOOL:
-                return f"tl.{expr.op[5:]}({names[0]}.to(tl.int32), 0, keep_dims=True) != 0"
-            return f"tl.{expr.op[5:]}({names[0]}, 0, keep_dims=True)"
+            # A scalar where it can be. Reduced to a 1 x 1 tile, it would force the rows' layout on the keys.
+            reduce = f"tl.{expr.op[5:]}({{}}{', 0, keep_dims=True' if 'key' in expr.reads else ''})".format
+            return reduce(f"{names[0]}.to(tl.int32)") + " != 0" if expr.dtype is DType.BOOL else reduce(names[0])
         row = OPS[expr.op]
         template = row.triton
         if expr.op == "cast":

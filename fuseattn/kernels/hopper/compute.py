@@ -1,7 +1,7 @@
 """A computing warpgroup, which owns 64 queries of each work item.
 
-It takes the softmax of one tile while the tensor cores multiply the previous tile's weights by V, and that pipeline
-runs on from one item into the next. Its state is (tiles begun, packed weights, weighted sums, row maxima, staged
+It takes the softmax of one tile while the tensor cores multiply the previous tile's weights by V. Where registers allow,
+that pipeline runs on from one item into the next. Its state is (tiles begun, packed weights, weighted sums, row maxima, staged
 tiles used).
 """
 
@@ -95,6 +95,43 @@ def _overlapped_step(
 
 
 @jit
+def _lowest(tiles: gl.constexpr) -> gl.tensor:
+    return gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, zeros(tiles.keys).type.layout))
+
+
+@jit
+def _first_step(
+    counts: gl.tuple,
+    q_slot: gl.tensor,
+    rings: gl.tuple,
+    item: gl.tuple,
+    given: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+    W: gl.constexpr,
+) -> gl.tuple:
+    """Fills the pipeline. `counts` holds this tile's number and the staged tiles used."""
+    count, used = counts
+    await_filled(rings[1], count, tiles)
+    dots = warpgroup_mma_wait(0, deps=[start_dots(q_slot, rings, disguised(count, count), tiles)])
+    mbarrier.arrive(rings[1][2].index(slot_of(count, tiles.stages)))
+    fresh, _, carried = _softmax(
+        dots, (_lowest(tiles), used), rings, item, count * 0, given, site, tiles, W, tiles.any_masked
+    )
+    return (count, pack(fresh, rings[2][0][0].dtype), empty_sums(rings[2])) + carried, _thread_sums(fresh)
+
+
+@jit
+def _last_step(state: gl.tuple, v_ring: gl.tuple, tiles: gl.constexpr) -> gl.tuple:
+    """Drains the pipeline, and returns the weighted sums."""
+    weights = unpack(state[1], v_ring[0][0].dtype)
+    pending = start_values(weights, state[2], v_ring, disguised(state[0], state[0]), tiles)
+    done = warpgroup_mma_wait(0, deps=(weights,) + pending)
+    mbarrier.arrive(v_ring[2].index(slot_of(state[0], tiles.stages)))
+    return done[1:]
+
+
+@jit
 def compute(
     memory: gl.tuple,
     captured: gl.tuple,
@@ -104,21 +141,19 @@ def compute(
     W: gl.constexpr,
 ) -> None:
     rings, mail, results = memory
-    q_ring, k_ring, v_ring = rings[:3]
+    q_ring, _, v_ring = rings[:3]
     given = (captured, schedule)
     if tiles.warpgroups - 1 == W:
         pass_baton(0)
     zero = gl.to_tensor(0)
-    lowest = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, zeros(tiles.keys).type.layout))
-    item, q_slot = _take_item(q_ring, mail, zero, tiles, W)
-    await_filled(k_ring, zero, tiles)
-    dots = warpgroup_mma_wait(0, deps=[start_dots(q_slot, rings, zero, tiles)])
-    mbarrier.arrive(k_ring[2].index(0))
-    fresh, decay, carried = _softmax(dots, (lowest, zero), rings, item, zero, given, site, tiles, W, tiles.any_masked)
-    sums = _thread_sums(fresh)
-    state = (zero, pack(fresh, v_ring[0][0].dtype), empty_sums(v_ring)) + carried
     turn = zero
+    item, q_slot = _take_item(q_ring, mail, turn, tiles, W)
+    if tiles.overlap_items:
+        state, sums = _first_step((zero, zero), q_slot, rings, item, given, site, tiles, W)
+    counts = (zero, zero)
     while item[5] > 0:
+        if not tiles.overlap_items:
+            state, sums = _first_step(counts, q_slot, rings, item, given, site, tiles, W)
         partial = gl.maximum(item[4], 1)
         for unmasked in gl.static_range(0 if tiles.any_masked else 1, 2):
             for step in range(partial if unmasked else 1, item[5] if unmasked else partial):
@@ -128,22 +163,23 @@ def compute(
                 sums = sums * by_row(decay, sums) + new_sums
                 state = state[:2] + (rescaled(state[2], decay),) + state[3:]
         mbarrier.arrive(q_ring[2].index(q_slot))
+        row_max, message = state[3], mailbox(mail, turn, W)
+        if not tiles.overlap_items:
+            store_item(_last_step(state, v_ring, tiles), row_max, sums, message, results, captured, site, W)
+            counts = (state[0] + 1, state[4])
         turn += 1
-        following, q_slot = _take_item(q_ring, mail, turn, tiles, W)
-        if following[5] > 0:
-            row_max = state[3]
-            state, new_sums, decay = _overlapped_step(
-                state[:3] + (lowest, state[4]), q_slot, rings, following, zero, given, site, tiles, W, tiles.any_masked
-            )
-            store_item(state[2], row_max, sums, mailbox(mail, turn - 1, W), results, captured, site, W)
-            sums = new_sums
-        else:
-            weights = unpack(state[1], v_ring[0][0].dtype)
-            pending = start_values(weights, state[2], v_ring, disguised(state[0], state[0]), tiles)
-            done = warpgroup_mma_wait(0, deps=(weights,) + pending)
-            store_item(done[1:], state[3], sums, mailbox(mail, turn - 1, W), results, captured, site, W)
-        state = state[:2] + (empty_sums(v_ring),) + state[3:]
-        item = following
+        item, q_slot = _take_item(q_ring, mail, turn, tiles, W)
+        if tiles.overlap_items:  # noqa: SIM102
+            if item[5] > 0:
+                state = state[:3] + (_lowest(tiles), state[4])
+                state, new_sums, decay = _overlapped_step(
+                    state, q_slot, rings, item, zero, given, site, tiles, W, tiles.any_masked
+                )
+                store_item(state[2], row_max, sums, message, results, captured, site, W)
+                state, sums = state[:2] + (empty_sums(v_ring),) + state[3:], new_sums
+    if tiles.overlap_items:
+        message = mailbox(mail, turn - 1, W)
+        store_item(_last_step(state, v_ring, tiles), state[3], sums, message, results, captured, site, W)
     if W == 0:
         await_baton(0)
     tma.store_wait(0)

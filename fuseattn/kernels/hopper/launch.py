@@ -36,6 +36,7 @@ class Tiles:
     q_stages: int
     staged_stages: int  # zero where no bias or mask comes by TMA
     any_masked: bool
+    overlap_items: bool
     batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
 
@@ -71,6 +72,7 @@ def launch_hopper(call: Call, plan: Plan, gpu: Gpu) -> None:
         plan.q_stages,
         plan.staged_stages,
         any_masked=masked or walk[2],
+        overlap_items=plan.warps == 8 and value_size <= 128 and plan.q_stages > 1,
         batch_innermost=any({"head", "query", "key"} <= e.reads and "batch" not in e.reads for e in loads),
         claim_work=masked and items > gpu.multiprocessors,
     )

@@ -52,7 +52,7 @@ def fuseattn_hopper_prefill(
                 (load, (loading, captured, schedule, site, tiles)),
             ],
             [4, 1],
-            [240, 24],
+            [232, 40],
         )
     else:
         gl.warp_specialize(
