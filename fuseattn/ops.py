@@ -109,3 +109,11 @@ _library.impl("attention", _attention, "CompositeExplicitAutograd")
 _library.impl("tile_schedule", _tile_schedule, "CompositeExplicitAutograd")
 torch.library.register_fake("fuseattn::attention", _empty_results, lib=_library)
 torch.library.register_fake("fuseattn::tile_schedule", _empty_schedule, lib=_library)
+
+
+def _no_backward(*_: object) -> None:
+    # Compiled sites that need gradients are declined. This guards a fused module that is later trained.
+    raise NotImplementedError("fuseattn::attention has no gradients yet: train the unfused module")
+
+
+torch.library.register_autograd("fuseattn::attention", _no_backward, lib=_library)

@@ -107,5 +107,8 @@ def forcing(wanted):
         launched.append(choose(*args).plan)
         return choose(*args)
 
-    with mock.patch.object(pipeline, "choose", choose), mock.patch.object(dispatch, "choose", choose_and_note):
+    with (
+        mock.patch.object(pipeline, "choose", choose),
+        mock.patch.multiple(dispatch, choose=choose_and_note, _prepared={}),
+    ):
         yield launched

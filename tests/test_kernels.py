@@ -32,6 +32,8 @@ def check(kernel, form, q, k, v):
     program, extras = FORMS[form](q, k)
     with forcing(KERNELS[kernel]) as launched:
         assert_fuses(program, q, k, v, *extras)
+        if not INTERPRETING:  # the second call reuses the prepared launch
+            assert_fuses(program, q.neg_(), k, v.neg_() if v.is_contiguous() else v, *extras)
     assert len(launched) == 1
     return launched
 

@@ -55,3 +55,8 @@ def gpu_of(device: torch.device) -> Gpu:
             found.name, capability, found.multi_processor_count, found.L2_cache_size, shared_bytes, bandwidth
         )
     )
+
+
+def float32_precision() -> str:
+    """Triton's name for what `torch.set_float32_matmul_precision` allows."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -11,59 +12,86 @@ import torch
 from torch import Tensor
 
 from ..cost.describe import describe
+from ..cost.gpus import Gpu
+from ..cost.problem import Problem
 from ..cost.roofline import choose
 from ..errors import warn_of_fallback
 from ..ir.evaluate import Captured
 from ..ir.masks import Mask
 from . import blockwise
 from .call import Call
-from .devices import INTERPRETING, gpu_of, runs_kernels
-from .layouts import can_stage, laid_out_for, suits_tma
+from .devices import INTERPRETING, float32_precision, gpu_of, runs_kernels
+from .layouts import can_stage, suits_tma
 
+_MAX_PREPARED = 1024
+_prepared: dict[Hashable, Callable[[Call], None]] = {}
 _broken: set[Hashable] = set()
 
 
 def run_attention(call: Call) -> None:
-    if not (runs_kernels(call.q.device) and _run_kernels(call)):
+    if not runs_kernels(call.q.device):
         blockwise.run(call)
+    elif INTERPRETING and any(t.dtype == torch.bfloat16 for t in (call.q, call.v, call.out, *call.captured.tensors)):
+        _run_widened(call)
+    else:
+        with _launching_on(call.q):
+            if launch := _prepared.get(key := _likeness(call)):
+                launch(call)
+            else:
+                _run_first(call, key)
 
 
-def _run_kernels(call: Call) -> bool:
-    if INTERPRETING and any(t.dtype == torch.bfloat16 for t in (call.q, call.v, call.out, *call.captured.tensors)):
-        return _run_widened(call)
-    gpu = gpu_of(call.q.device)
+def _likeness(call: Call) -> Hashable:
+    """Everything that a prepared launch depends on."""
+    tensors = (call.q, call.k, call.v, *call.captured.tensors)
+    layouts = [(t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors]
+    schedule = call.schedule and (call.schedule.rows, call.schedule.keys, call.schedule.table.shape)
+    return call.spec, call.q.device, float32_precision(), schedule, *call.captured.scalars, *layouts
+
+
+def _run_first(call: Call, key: Hashable) -> None:
     itemsize = max(call.q.element_size(), call.v.element_size())
     problem = describe(call.spec, call.q.shape, call.v.shape, itemsize, call.captured.scalars)
-    problem = problem if can_stage(call) else replace(problem, staged_itemsize=0)
-    schedule_tile = (call.schedule.rows, call.schedule.keys) if call.schedule else None
-
-    def attempt(tma: bool, cautious: bool) -> None:
-        from .launch import launch
-
-        allowed = replace(gpu, shared_bytes=gpu.shared_bytes // 3) if cautious else gpu
-        plan = choose(replace(problem, tma=tma, schedule_tile=schedule_tile), allowed, call.spec.variant).plan
-        launch(laid_out_for(plan, call), plan, gpu)
-
-    attempts = [(False, False, "smaller tiles"), (False, True, "unfused operators")]
-    if not INTERPRETING and suits_tma(call):
-        attempts.insert(0, (True, False, "the portable kernels"))
-    shape = (call.spec, call.q.dtype, call.v.dtype, problem.key_size, problem.value_size, schedule_tile)
-    return any(
-        _succeeds((shape, tma, cautious), instead, call.q, attempt, tma, cautious)
-        for tma, cautious, instead in attempts
+    problem = replace(
+        problem,
+        tma=False,
+        staged_itemsize=problem.staged_itemsize if can_stage(call) else 0,
+        schedule_tile=(call.schedule.rows, call.schedule.keys) if call.schedule else None,
     )
+    gpu = gpu_of(call.q.device)
+    cramped = replace(gpu, shared_bytes=gpu.shared_bytes // 3)
+    attempts = [(problem, gpu, "smaller tiles"), (problem, cramped, "unfused operators")]
+    if not INTERPRETING and suits_tma(call):
+        attempts.insert(0, (replace(problem, tma=True), gpu, "the portable kernels"))
+    if len(_prepared) >= _MAX_PREPARED:  # a growing cache makes a new entry at every step
+        _prepared.clear()
+    kind = (call.spec, call.q.dtype, call.v.dtype, problem.key_size, problem.value_size)
+    for wanted, limits, instead in attempts:
+        if _succeeds((kind, instead), instead, functools.partial(_prepare_and_run, call, key, wanted, limits)):
+            return
+    blockwise.run(call)
 
 
-def _succeeds(key: Hashable, instead: str, like: Tensor, action: Callable[..., None], *args: Any) -> bool:
-    if key in _broken:
+def _prepare_and_run(call: Call, key: Hashable, problem: Problem, gpu: Gpu) -> None:
+    plan = choose(problem, gpu, call.spec.variant).plan
+    if plan.kernel == "hopper":
+        from .hopper.launch import prepare
+    else:
+        from .portable_launch import prepare
+    launch = prepare(call, plan, gpu)
+    launch(call)
+    _prepared[key] = launch
+
+
+def _succeeds(kind: Hashable, instead: str, action: Callable[[], None]) -> bool:
+    if kind in _broken:
         return False
     try:
-        with _launching_on(like):
-            action(*args)
+        action()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        _broken.add(key)
+        _broken.add(kind)
         warn_of_fallback(f"a kernel failed to build or launch; using {instead}", error)
         return False
     return True
@@ -81,15 +109,14 @@ def _widened(captured: Captured) -> Captured:
     return Captured([t.float() if t.dtype == torch.bfloat16 else t for t in captured.tensors], captured.scalars)
 
 
-def _run_widened(call: Call) -> bool:
+def _run_widened(call: Call) -> None:
     """The interpreter computes wrong numbers in bfloat16, so it is given float32."""
     out = torch.empty_like(call.out, dtype=torch.float32)
     wide = replace(
         call, q=call.q.float(), k=call.k.float(), v=call.v.float(), captured=_widened(call.captured), out=out
     )
-    if ran := _run_kernels(wide):
-        call.out.copy_(out)
-    return ran
+    run_attention(wide)
+    call.out.copy_(out)
 
 
 def run_schedule(
@@ -98,8 +125,9 @@ def run_schedule(
     def attempt() -> None:
         from .schedule import fill
 
-        fill(table, mask, lengths, tile, _widened(captured) if INTERPRETING else captured)
+        with _launching_on(table):
+            fill(table, mask, lengths, tile, _widened(captured) if INTERPRETING else captured)
 
-    if not (runs_kernels(table.device) and _succeeds((mask, tile), "no tile skipping", table, attempt)):
+    if not (runs_kernels(table.device) and _succeeds((mask, tile), "no tile skipping", attempt)):
         table[..., :2] = table.shape[-1] - 2
         table[..., 2:] = torch.arange(table.shape[-1] - 2, device=table.device)

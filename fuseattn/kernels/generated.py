@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..ir.evaluate import Captured
 from ..ir.expr import Expr, walk
 from ..ir.masks import Mask, without_mask
 from ..ir.spec import Spec
 from . import helpers
+from .devices import INTERPRETING
 from .source import Signature, schedule_source, site_source
 
-INTERPRETING: bool = helpers.INTERPRETING.value
 math: Any
 if INTERPRETING:
     from .interpreter import Math
@@ -96,9 +95,10 @@ def schedule_functions(mask: Mask, signature: Signature) -> Generated:
     return _generated(source, needs_anchor=mask.anchor is not None, scans_tiles=scans_tiles)
 
 
-def flatten(sizes: Sequence[int], captured: Captured) -> tuple[Signature, tuple[Tensor | int, ...]]:
-    """The `captured` argument of generated functions, and its description."""
-    flat: list[Tensor | int] = [*sizes, *captured.scalars]
-    for tensor in captured.tensors:
-        flat += [tensor, *tensor.stride()]
-    return Signature(len(captured.scalars), tuple(tensor.dim() for tensor in captured.tensors)), tuple(flat)
+def signature_of(captured: Captured) -> Signature:
+    return Signature(len(captured.scalars), tuple(tensor.dim() for tensor in captured.tensors))
+
+
+def flatten(sizes: Sequence[int], captured: Captured) -> tuple[Any, ...]:
+    """The `captured` argument of generated functions."""
+    return (*sizes, *captured.scalars, *(part for tensor in captured.tensors for part in (tensor, *tensor.stride())))

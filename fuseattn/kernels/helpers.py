@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
+from . import devices
+
+INTERPRETING = tl.constexpr(devices.INTERPRETING)
 
 
 @triton.jit

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from ..cost.problem import Plan
 from ..ir.dtypes import TORCH_DTYPES
 from ..ir.scores import matrix_load
 from .call import Call
@@ -15,26 +12,21 @@ from .call import Call
 _WORTH_A_COPY = 512  # queries for each key, from which TMA repays copying an operand that it cannot read
 
 
-def _readable_by_tma(tensor: Tensor) -> bool:
-    outer = [stride for size, stride in zip(tensor.shape[:4], tensor.stride(), strict=False) if size > 1]
-    return tensor.stride(4) == 1 and tensor.data_ptr() % 16 == 0 and all(stride and stride % 8 == 0 for stride in outer)
+def readable_by_tma(tensor: Tensor) -> bool:
+    outer = [
+        stride * tensor.element_size()
+        for size, stride in zip(tensor.shape[:4], tensor.stride(), strict=False)
+        if size > 1
+    ]
+    return tensor.stride(4) == 1 and tensor.data_ptr() % 16 == 0 and all(n and n % 16 == 0 for n in outer)
 
 
 def suits_tma(call: Call) -> bool:
     half = call.q.dtype == call.v.dtype and call.q.element_size() == 2
-    if not half or call.q.shape[4] % 8 or not _readable_by_tma(call.out):
+    if not half or call.q.shape[4] % 8 or not readable_by_tma(call.out):
         return False
     copies_pay = call.q.shape[2] * call.q.shape[3] >= _WORTH_A_COPY
-    return call.out.element_size() == 2 and (copies_pay or all(map(_readable_by_tma, (call.q, call.k, call.v))))
-
-
-def laid_out_for(plan: Plan, call: Call) -> Call:
-    if plan.kernel != "hopper":
-        return call
-    q, k, v = (
-        t if _readable_by_tma(t) else t.clone(memory_format=torch.contiguous_format) for t in (call.q, call.k, call.v)
-    )
-    return replace(call, q=q, k=k, v=v)
+    return call.out.element_size() == 2 and (copies_pay or all(map(readable_by_tma, (call.q, call.k, call.v))))
 
 
 def _matrix_strides(call: Call) -> tuple[Tensor, dict[str, int], list[tuple[int, int]]] | None:

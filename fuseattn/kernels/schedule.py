@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..ir.evaluate import Captured
 from ..ir.masks import Mask
-from .generated import flatten, schedule_functions
+from .generated import flatten, schedule_functions, signature_of
 
 _EMPTY, _PARTIAL, _FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _LIST_CHUNK = tl.constexpr(128)
@@ -109,8 +109,8 @@ def fuseattn_list_tiles(
 
 def fill(table: Tensor, mask: Mask, lengths: tuple[int, int], tile: tuple[int, int], captured: Captured) -> None:
     """`table` is contiguous and shaped (batch, head, group, query tile, entry)."""
-    signature, flat = flatten((*lengths, 1), captured)
-    functions = schedule_functions(mask, signature)
+    flat = flatten((*lengths, 1), captured)
+    functions = schedule_functions(mask, signature_of(captured))
     programs, key_tiles = table[..., 0].numel(), table.shape[-1] - 2
     rows, keys = tile
     padded_rows = triton.next_power_of_2(min(rows, lengths[0]))

@@ -29,6 +29,7 @@ from .splice import Choice, Splicer
 from .trace import Value
 
 _MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|attention|encoder_layer", re.IGNORECASE)
+_DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
 _MIN_SCHEDULED_KEYS = 512  # below this, a scan costs more than it can save
 
 
@@ -125,13 +126,14 @@ class _Rewrite:
         )
         device = attention.operands[0].view.value.fake.device
         estimate = choose(problem, self.hardware.gpu_of(device), self.options.variant)
-        may_be_long = keys >= _MIN_SCHEDULED_KEYS or not isinstance(attention.axes.size("key"), int)
+        varies = not isinstance(attention.axes.size("key"), int)
+        may_be_long = keys >= _MIN_SCHEDULED_KEYS or varies
         scans = (
             may_be_long and self.hardware.runs_kernels(device) and not key_ranges(find_mask(attention.spec.score)).tight
         )
         plan = estimate.plan
-        tile = (plan.rows if plan.kernel == "hopper" else 128, max(plan.keys, 64)) if scans else None
-        return Choice(self.options.variant, tile), estimate
+        tile = (plan.rows, plan.keys) if plan.kernel == "hopper" and not varies else _DIVISIBLE_TILE
+        return Choice(self.options.variant, tile if scans else None), estimate
 
     def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Site]:
         if refusal.warn:

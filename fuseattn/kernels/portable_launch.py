@@ -1,0 +1,74 @@
+"""Prepares launches of the portable kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..cost.gpus import Gpu
+from ..cost.problem import Plan, ceil_div, power_of_two
+from .call import Call
+from .devices import INTERPRETING, float32_precision
+from .generated import constants
+from .launch import Launch, Launcher, captured_argument, functions_of, schedule_argument, walk_constants, with_strides
+from .portable import fuseattn_decode, fuseattn_merge, fuseattn_prefill
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The constants that the portable kernels are compiled for."""
+
+    rows: int
+    keys: int
+    ragged: bool  # whether a tile can reach past the last key
+    schedule_rows: int  # both zero without a schedule
+    schedule_keys: int
+    key_size: int
+    key_width: int
+    value_size: int
+    value_width: int
+    precision: str
+    packed: int
+    merge_splits: int  # a power of two, or zero for no merge
+    overlap_launch: bool
+
+
+def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
+    batch, heads, group, queries, key_size = like.q.shape
+    value_size = like.v.shape[4]
+    splits = plan.splits > 1
+    tiles = Tiles(
+        *walk_constants(like, plan),
+        key_size,
+        power_of_two(key_size),
+        value_size,
+        power_of_two(value_size),
+        float32_precision(),
+        plan.packed,
+        merge_splits=power_of_two(plan.splits, 2) if splits else 0,
+        overlap_launch=splits and gpu.capability >= (9, 0) and not INTERPRETING,
+    )
+    fixed = (functions_of(like), constants(tiles))
+    row_tiles = ceil_div(queries * plan.packed, plan.rows)
+    programs = batch * heads * (group // plan.packed) * row_tiles * plan.splits
+    kernel = fuseattn_prefill if plan.kernel == "portable" else fuseattn_decode
+    attend = Launcher(kernel, programs, num_warps=plan.warps, num_stages=plan.stages)
+    grid = (heads, group, row_tiles, plan.splits)
+    rows = batch * heads * group * queries
+    merge_warps = min(8, max(1, tiles.merge_splits * tiles.value_width // 1024))
+    merge = Launcher(fuseattn_merge, rows, num_warps=merge_warps, launch_pdl=tiles.overlap_launch)
+
+    def launch(call: Call) -> None:
+        tensors = [with_strides(tensor) for tensor in (call.q, call.k, call.v, call.out, call.row_out)]
+        captured = captured_argument(call)
+        if plan.kernel == "portable":
+            attend(*tensors, grid[:3], captured, schedule_argument(call), *fixed)
+            return
+        widths = (tiles.value_width, 2) if splits else ()
+        partial = tuple(call.q.new_empty(rows * plan.splits * width, dtype=torch.float32) for width in widths) or (0,)
+        attend(*tensors, partial, grid, captured, schedule_argument(call), *fixed)
+        if splits:
+            merge(*tensors[3:], partial, grid, captured, *fixed)
+
+    return launch

@@ -1,0 +1,77 @@
+"""The kernels, compiled for GPUs that need not be present."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from forms import FORMS
+from fuseattn.cost.gpus import GPUS
+from support import forcing
+
+cross = pytest.importorskip("cross", reason="needs Triton")
+
+
+def compiled(form, gpu, queries, keys, size, value_size=None, dtype=torch.bfloat16):
+    shapes = (2, 16, queries, size), (2, 4, keys, size), (2, 4, keys, value_size or size)
+    q, k, v = (torch.empty(shape, dtype=dtype) for shape in shapes)
+    program, extras = FORMS[form](q, k)
+    return cross.kernels_of(program, (q, k, v, *extras), GPUS[gpu])
+
+
+@pytest.mark.parametrize(
+    "form, size, value_size",
+    [
+        ("dense", 64, 64),
+        ("causal", 64, 64),
+        ("causal", 80, 80),
+        ("causal", 128, 128),
+        ("causal", 192, 128),
+        ("causal", 256, 256),
+        ("padded_with_lowest", 128, 128),
+        ("bias", 64, 64),
+    ],
+)
+def test_hopper_neither_spills_nor_serialises_its_matmuls(form, size, value_size):
+    kernel = compiled(form, "H100", 3072, 3072, size, value_size)[-1]
+    assert kernel.name == "fuseattn_hopper_prefill"
+    assert kernel.metadata.shared <= GPUS["H100"].shared_bytes
+    assert cross.spilled_bytes(kernel) == 0
+    code = cross.instructions(kernel)
+    waits = sum(line.startswith("WARPGROUP.DEPBAR") for line in code)
+    assert 0 < 2 * waits < sum("HGMMA" in line for line in code)
+    assert any("UTMALDG" in line for line in code) and any("USETMAXREG" in line for line in code)
+
+
+def test_the_softmax_runs_while_a_matmul_is_in_flight():
+    code = cross.instructions(compiled("causal", "H100", 3072, 3072, 128)[-1])
+    waits = [n for n, line in enumerate(code) if line.startswith("WARPGROUP.DEPBAR")]
+    overlapped = [code[start:stop] for start, stop in itertools.pairwise(waits) if code[start].endswith("0x1")]
+    assert overlapped and all(sum("MUFU.EX2" in line for line in lines) >= 64 for lines in overlapped)
+
+
+@pytest.mark.parametrize("gpu", ["A100", "L4", "B200"])
+@pytest.mark.parametrize(
+    "queries, size, dtype",
+    [(2048, 128, torch.float16), (2048, 256, torch.bfloat16), (2048, 64, torch.float32), (1, 256, torch.float16)],
+)
+def test_portable_kernels_fit_shared_memory(gpu, queries, size, dtype):
+    kernels = compiled("causal", gpu, queries, 2048, size, dtype=dtype)
+    assert [kernel.name for kernel in kernels] == (
+        ["fuseattn_decode", "fuseattn_merge"] if queries == 1 else ["fuseattn_prefill"]
+    )
+    assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
+
+
+def test_layers_share_one_kernel_and_one_schedule():
+    def layers(x, valid):
+        for _ in range(3):
+            x = (x @ x.mT).masked_fill(~valid, -math.inf).softmax(-1) @ x
+        return x
+
+    args = torch.empty(2, 2, 1024, 32, dtype=torch.float16), torch.ones(2, 1, 1, 1024, dtype=torch.bool)
+    with forcing(lambda plan: plan.kernel == "portable"):
+        kernels = cross.kernels_of(layers, args, GPUS["A100"])
+    assert [kernel.name for kernel in kernels[:2]] == ["fuseattn_classify_tiles", "fuseattn_list_tiles"]
+    assert kernels[2:] == [kernels[2]] * 3
