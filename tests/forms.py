@@ -107,6 +107,15 @@ def table(q, k):
 
 
 @form
+def log_buckets(q, k):
+    def modify(s, i, j, table):
+        bucket = ((i - j).abs().float().log1p() * 3.1).long().clamp(0, 15) + (j > i) * 16
+        return (s + table[bucket].permute(2, 0, 1)).masked_fill(j > i + 9, torch.finfo(s.dtype).min)
+
+    return attention(modify), (torch.randn(32, q.shape[1]).to(q),)
+
+
+@form
 def alibi(q, k):
     def modify(s, i, j, slopes):
         return (s + slopes[:, None, None] * (j - i)).masked_fill(j > i, -math.inf)

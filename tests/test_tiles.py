@@ -12,7 +12,7 @@ from fuseattn.ir.dtypes import DType
 from fuseattn.ir.evaluate import Captured, evaluate
 from fuseattn.ir.expr import SCORE, index, load
 from fuseattn.ir.masks import find_mask, without_mask
-from fuseattn.ir.scores import separate_distances, split_scale
+from fuseattn.ir.scores import distance_function, separate_distances, split_scale
 from fuseattn.ir.tiles import RowBounds, key_ranges
 
 QUERIES, KEYS = 23, 31
@@ -116,6 +116,19 @@ def test_a_scale_joins_the_exponent_only_where_no_finite_mask_can_be():
     assert split_scale(where(causal, scaled, LOWEST)) is None
     assert split_scale(apply("add", scaled, load(0, DType.FLOAT32, [KEY]))) is None
     assert split_scale(apply("mul", SCORE, -0.5))[1] == 1.0
+
+
+@seeded
+@given(integers)
+def test_what_is_tabulated_is_constant_along_diagonals(position):
+    if function := distance_function(apply("sin", apply("cast", position, dtype=DType.FLOAT32))):
+        values = on_tile(function, (0, QUERIES - 1))
+        assert torch.equal(values[1:, 1:], values[:-1, :-1])
+
+
+def test_a_lookup_by_distance_is_tabulated():
+    lookup = load(0, DType.FLOAT32, [apply("abs", apply("sub", QUERY, KEY))])
+    assert distance_function(apply("add", SCORE, lookup)) is lookup
 
 
 @seeded

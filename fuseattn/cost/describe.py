@@ -9,7 +9,7 @@ from ..ir.dtypes import TORCH_DTYPES
 from ..ir.evaluate import fold
 from ..ir.expr import walk
 from ..ir.masks import find_mask, without_mask
-from ..ir.scores import matrix_load
+from ..ir.scores import distance_function, matrix_load, with_distance_table
 from ..ir.spec import Spec
 from ..ir.table import OPS
 from ..ir.tiles import key_ranges
@@ -32,10 +32,11 @@ def _describe(
     batch, heads, group, queries, key_size = q_shape
     keys, value_size = v_shape[3:]
     mask = find_mask(spec.score)
-    per_score = [
-        e for e in walk(without_mask(spec.score)) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)
-    ]
-    loads = [expr for expr in walk(spec.score) if expr.op == "load" and "key" in expr.reads]
+    masked, unmasked = (
+        with_distance_table(e, distance_function(spec.score), slot=-1) for e in (spec.score, without_mask(spec.score))
+    )
+    per_score = [e for e in walk(unmasked) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)]
+    loads = [expr for expr in walk(masked) if expr.op == "load" and "key" in expr.reads]
     matrix = matrix_load(spec.score)
     return Problem(
         batch * heads,

@@ -35,6 +35,8 @@ def evaluate(root: Expr, leaves: Mapping[str, Tensor], captured: Captured, devic
         elif expr.op == "load":
             # A 0-d index would be read on the host.
             value = captured.tensors[expr.value][tuple(at if at.dim() else at[None] for at in args)]
+        elif expr.op == "div" and expr.args[1].is_const:
+            value = args[0] / expr.args[1].value  # eager rounds differently for a Python number on a GPU
         elif expr.op in ("tile_min", "tile_max"):
             value = (torch.amin if expr.op == "tile_min" else torch.amax)(args[0], -2, keepdim=True)
         else:

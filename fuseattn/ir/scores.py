@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import math
 
-from .build import apply, cast, key_side, rewrite, summed, where
+from .build import apply, cast, key_side, linear, rewrite, substitute, summed, where
 from .dtypes import DType
-from .expr import SCORE, Expr, const, find
+from .expr import SCORE, Expr, const, find, load, node, walk
+from .table import OPS
+from .tiles import QUERIES
 
 
 def split_scale(score: Expr) -> tuple[Expr, float] | None:
@@ -68,7 +70,39 @@ def separate_distances(score: Expr) -> Expr:
 @functools.lru_cache(maxsize=1024)
 def matrix_load(score: Expr) -> Expr | None:
     """A load of a plain matrix of queries by keys, which a kernel can fetch tile by tile ahead of its use."""
-    for load in find(score, lambda expr: expr.op == "load" and not expr.dtype.is_int):
-        if sorted(at.op for at in load.args if at.reads & {"query", "key"}) == ["key", "query"]:
-            return load
+    for found in find(score, lambda expr: expr.op == "load" and not expr.dtype.is_int):
+        if sorted(at.op for at in found.args if at.reads & {"query", "key"}) == ["key", "query"]:
+            return found
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def distance_function(score: Expr) -> Expr | None:
+    """A costly part that reads the query and the key only through their distance, and so fits in a table."""
+    by_distance: dict[Expr, bool] = {}
+    found = None
+    for expr in walk(score):
+        by_distance[expr] = _reads_only_distance(expr, by_distance)
+        costly = expr.op == "load" or (expr.op in OPS and OPS[expr.op].costly)
+        if costly and by_distance[expr] and expr.dtype.is_float and {"query", "key"} <= expr.reads:
+            found = expr if found is None or found in walk(expr) else found
+    return found
+
+
+def _reads_only_distance(expr: Expr, known: dict[Expr, bool]) -> bool:
+    if expr.op in ("add", "sub", "mul", "le", "lt", "eq") and expr.args[0].dtype.is_int:
+        terms = linear(node("sub", DType.INT64, expr.args) if expr.dtype is DType.BOOL else expr)[0]
+        if expr not in terms:
+            drift = sum(factor for atom, factor in terms.items() if atom.op in ("query", "key"))
+            return drift == 0 and all(known[atom] for atom in terms if atom.op not in ("query", "key"))
+    return expr.op not in ("query", "key", "score") and all(known[arg] for arg in expr.args)
+
+
+def with_distance_table(expr: Expr, function: Expr | None, slot: int) -> Expr:
+    """`function` as a load from a table shaped (batch, head, group, distance)."""
+    if function is None:
+        return expr
+    leaves = {leaf.op: leaf for leaf in walk(function)}
+    distance = apply("add", apply("sub", leaves["key"], leaves["query"]), apply("sub", QUERIES, 1))
+    outer = [leaves.get(axis, const(0)) for axis in ("batch", "head", "group")]
+    return substitute(expr, {function: load(slot, DType.FLOAT32, [*outer, distance])})

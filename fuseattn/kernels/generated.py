@@ -18,7 +18,8 @@ from ..ir.masks import Mask, without_mask
 from ..ir.spec import Spec
 from . import helpers
 from .devices import INTERPRETING
-from .source import Signature, schedule_source, site_source
+from .printer import Signature
+from .source import schedule_source, site_source, table_source
 
 math: Any
 if INTERPRETING:
@@ -78,8 +79,8 @@ _generated = functools.cache(Generated)  # specs that differ only in their stati
 
 
 @functools.lru_cache(maxsize=1024)
-def site_functions(spec: Spec, signature: Signature, half: bool, staged: Expr | None) -> Generated:
-    source = site_source(spec, signature, half, staged)
+def site_functions(spec: Spec, signature: Signature, half: bool, ragged: bool, staged: Expr | None) -> Generated:
+    source = site_source(spec, signature, half, ragged, staged)
     return _generated(
         source.text,
         masked_scale=source.masked_scale,
@@ -93,6 +94,10 @@ def site_functions(spec: Spec, signature: Signature, half: bool, staged: Expr | 
 def schedule_functions(mask: Mask, signature: Signature) -> Generated:
     source, scans_tiles = schedule_source(mask, signature)
     return _generated(source, needs_anchor=mask.anchor is not None, scans_tiles=scans_tiles)
+
+
+def table_function(function: Expr, signature: Signature) -> Generated:
+    return _generated(table_source(function, signature))
 
 
 def signature_of(captured: Captured) -> Signature:

@@ -6,42 +6,37 @@ A launch is prepared once for a call's shapes and strides, and then serves every
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from ..cost.problem import Plan
 from ..ir.expr import Expr
+from ..ir.scores import distance_function
 from .call import Call
-from .generated import Generated, flatten, signature_of, site_functions
+from .distance_table import prepare_table
+from .generated import flatten, signature_of, site_functions
 
 Launch = Callable[[Call], None]
-
-
-class Launcher:
-    """Launches a kernel through Triton's dispatch the first time, and directly after that."""
-
-    def __init__(self, kernel: Any, programs: int, **options: Any) -> None:
-        self._kernel, self._grid, self._options = kernel, (programs, 1, 1), options
-        self._compiled: Any = None
-
-    def __call__(self, *args: Any) -> None:
-        if self._compiled is None:
-            self._compiled = self._kernel[self._grid](*args, **self._options)  # None in the interpreter
-        else:
-            self._compiled[self._grid](*args)
 
 
 def with_strides(tensor: Tensor) -> tuple[Tensor | int, ...]:
     return tensor, *tensor.stride()
 
 
-def functions_of(call: Call, staged: Expr | None = None) -> Generated:
-    return site_functions(call.spec, signature_of(call.captured), call.q.element_size() == 2, staged)
+class SiteArguments:
+    """The generated functions, and for each call the `captured` argument that they take."""
 
+    def __init__(self, like: Call, ragged: bool, staged: Expr | None = None) -> None:
+        self._with_table = prepare_table(like)
+        signature = signature_of(like.captured)
+        if distance_function(like.spec.score):
+            signature = replace(signature, ranks=(*signature.ranks, 4))
+        self.functions = site_functions(like.spec, signature, like.q.element_size() == 2, ragged, staged)
 
-def captured_argument(call: Call) -> tuple[Any, ...]:
-    return flatten((call.q.shape[3], *call.v.shape[3:]), call.captured)
+    def captured(self, call: Call) -> tuple[Any, ...]:
+        return flatten((call.q.shape[3], *call.v.shape[3:]), self._with_table(call))
 
 
 def schedule_argument(call: Call) -> tuple[Any, ...]:

@@ -11,7 +11,8 @@ from ..cost.problem import Plan, ceil_div, power_of_two
 from .call import Call
 from .devices import INTERPRETING, float32_precision
 from .generated import constants
-from .launch import Launch, Launcher, captured_argument, functions_of, schedule_argument, walk_constants, with_strides
+from .launch import Launch, SiteArguments, schedule_argument, walk_constants, with_strides
+from .launcher import Launcher
 from .portable import fuseattn_decode, fuseattn_merge, fuseattn_prefill
 
 
@@ -49,7 +50,8 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         merge_splits=power_of_two(plan.splits, 2) if splits else 0,
         overlap_launch=splits and gpu.capability >= (9, 0) and not INTERPRETING,
     )
-    fixed = (functions_of(like), constants(tiles))
+    site = SiteArguments(like, tiles.ragged)
+    fixed = (site.functions, constants(tiles))
     row_tiles = ceil_div(queries * plan.packed, plan.rows)
     programs = batch * heads * (group // plan.packed) * row_tiles * plan.splits
     kernel = fuseattn_prefill if plan.kernel == "portable" else fuseattn_decode
@@ -61,7 +63,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
 
     def launch(call: Call) -> None:
         tensors = [with_strides(tensor) for tensor in (call.q, call.k, call.v, call.out, call.row_out)]
-        captured = captured_argument(call)
+        captured = site.captured(call)
         if plan.kernel == "portable":
             attend(*tensors, grid[:3], captured, schedule_argument(call), *fixed)
             return

@@ -1,8 +1,8 @@
 """A computing warpgroup, which owns 64 queries of each work item.
 
-It takes the softmax of one tile while the tensor cores multiply the previous tile's weights by V. Where registers allow,
-that pipeline runs on from one item into the next. Its state is (tiles begun, packed weights, weighted sums, row maxima, staged
-tiles used).
+It takes the softmax of one tile while the tensor cores multiply the previous tile's weights by V. Where registers
+allow, that pipeline runs on from one item into the next. Its state is (the latest tile's number, packed weights,
+weighted sums, row maxima, staged tiles used).
 """
 
 from ..softmax import LOWEST, softmax_step

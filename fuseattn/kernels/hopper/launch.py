@@ -17,7 +17,8 @@ from ...ir.masks import find_mask
 from ...ir.scores import matrix_load
 from ..call import Call
 from ..generated import constants
-from ..launch import Launch, Launcher, captured_argument, functions_of, schedule_argument, walk_constants, with_strides
+from ..launch import Launch, SiteArguments, schedule_argument, walk_constants, with_strides
+from ..launcher import Launcher
 from ..layouts import readable_by_tma, staged_matrices
 from .gluon import TensorDescriptor, gl
 from .prefill import fuseattn_hopper_prefill
@@ -101,7 +102,8 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     k, v = _Descriptors(like.k, plan.keys, key_chunks), _Descriptors(like.v, plan.keys, value_chunks)
     out = _Descriptors(like.out, _WARPGROUP_ROWS, (min(chunk, plan.store_columns) for chunk in value_chunks))
     staged = _Descriptors(staged_matrices(like), _WARPGROUP_ROWS, [plan.keys]) if plan.staged_stages else None
-    fixed = (functions_of(like, matrix_load(like.spec.score) if staged else None), constants(tiles))
+    site = SiteArguments(like, tiles.ragged, matrix_load(like.spec.score) if staged else None)
+    fixed = (site.functions, constants(tiles))
     attend = Launcher(
         fuseattn_hopper_prefill,
         min(items, gpu.multiprocessors),
@@ -111,6 +113,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     )
 
     def launch(call: Call) -> None:
+        captured = site.captured(call)
         attend(
             *q(call.q),
             *k(call.k),
@@ -122,7 +125,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
             if tiles.claim_work
             else 0,  # last, as only this may still be running
             order,
-            captured_argument(call),
+            captured,
             schedule_argument(call),
             *fixed,
         )

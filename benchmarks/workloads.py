@@ -1,0 +1,174 @@
+"""Speed workloads: attention as a model author writes it, beside the best hand-written PyTorch call for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention, noop_mask
+
+Extras = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str  # standard, variant or decode
+    batch: int
+    heads: int
+    kv_heads: int
+    n_q: int
+    n_kv: int
+    dim: int
+    form: str = "dense"
+    dim_v: int | None = None
+
+    def inputs(self, device: str = "cuda") -> tuple[Tensor, Tensor, Tensor, Extras]:
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, device=device, dtype=torch.bfloat16)
+
+        b, h, n = self.batch, self.heads, self.n_kv
+        at = torch.arange(n, device=device)
+        x: Extras = {}
+        if self.form == "padding":
+            x["length"] = torch.linspace(n // 4, n, b, device=device).int()
+            x["valid"] = at < x["length"][:, None]
+        elif self.form == "mask_tensor":
+            x["length"] = torch.linspace(n // 2, n, b, device=device).int()
+            keep = (at[:, None] >= at) & (at < x["length"][:, None, None, None])
+            x["mask"] = torch.where(keep, 0.0, torch.finfo(torch.bfloat16).min).bfloat16()
+        elif self.form == "documents":
+            x["doc"] = torch.stack([(at * (5 + row) // n) for row in range(b)])
+        elif self.form == "alibi":
+            x["slope"] = torch.exp2(-8.0 * torch.arange(1, h + 1, device=device) / h)
+        elif self.form == "bias":
+            x["bias"] = normal(1, h, self.n_q, n)
+        elif self.form == "sinks":
+            x["sink"] = normal(h)
+        elif self.form == "evoformer":
+            x["bias"], x["gate"] = normal(1, h, n, n), normal(b, h, n, self.dim)
+            x["row_bias"] = torch.where(torch.rand(b, 1, 1, n, device=device) < 0.9, 0.0, -1e9).bfloat16()
+        elif self.form == "static_cache":
+            x["last"] = torch.linspace(n // 16, n // 4, b, device=device).long()
+        v = normal(b, self.kv_heads, n, self.dim_v or self.dim)
+        return normal(b, h, self.n_q, self.dim), normal(b, self.kv_heads, n, self.dim), v, x
+
+    def visible(self, x: Extras) -> Callable[..., Tensor] | None:
+        """The mask as a function of (batch, head, query, key) indices, or None where every key is visible."""
+        shift = self.n_kv - self.n_q
+
+        def causal(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return i + shift >= j
+
+        return {
+            "causal": causal,
+            "softcap": causal,
+            "alibi": causal,
+            "window": lambda b, h, i, j: (i >= j) & (i - j < 1024),
+            "sinks": lambda b, h, i, j: (i >= j) & (i - j < 128),
+            "documents": lambda b, h, i, j: (i >= j) & (x["doc"][b, i] == x["doc"][b, j]),
+            "padding": lambda b, h, i, j: x["valid"][b, j],
+            "mask_tensor": lambda b, h, i, j: x["mask"][b, 0, i, j] == 0,
+            "static_cache": lambda b, h, i, j: j <= x["last"][b],
+        }.get(self.form)
+
+    def indices(self, device: torch.device) -> list[Tensor]:
+        sizes = (self.batch, self.heads, self.n_q, self.n_kv)
+        return [torch.arange(n, device=device).view(-1, *[1] * (3 - axis)) for axis, n in enumerate(sizes)]
+
+    def plain(self, q: Tensor, k: Tensor, v: Tensor, x: Extras) -> Tensor:
+        """The textbook program. This is what a compiler is given."""
+        if self.heads != self.kv_heads:
+            k, v = (t.repeat_interleave(self.heads // self.kv_heads, dim=1) for t in (k, v))
+        b, h, i, j = self.indices(q.device)
+        s = q @ k.transpose(-2, -1) * self.dim**-0.5
+        if self.form == "softcap":
+            s = torch.tanh(s / 50.0) * 50.0
+        if self.form == "alibi":
+            s = s + x["slope"][:, None, None] * (j - i)
+        for name in ("bias", "row_bias", "mask"):
+            if name in x:
+                s = s + x[name]
+        if self.form != "mask_tensor" and (visible := self.visible(x)) is not None:
+            s = s.masked_fill(~visible(b, h, i, j), float("-inf"))
+        if self.form == "sinks":
+            s = torch.cat([s, x["sink"].view(1, -1, 1, 1).expand(self.batch, -1, self.n_q, 1)], dim=-1)
+        p = torch.softmax(s, dim=-1, dtype=torch.float32).to(v.dtype)
+        out = (p[..., :-1] if self.form == "sinks" else p) @ v
+        return out * torch.sigmoid(x["gate"]) if "gate" in x else out
+
+    def sdpa(self, x: Extras) -> Callable[..., Tensor]:
+        """The same result through scaled_dot_product_attention. Any mask is built once, outside the timed call."""
+        if self.form in ("softcap", "sinks", "alibi"):
+            raise NotImplementedError(self.form)
+        causal = self.form == "causal" and self.n_q == self.n_kv
+        mask = x.get("mask")
+        if mask is None and not causal and (visible := self.visible(x)):
+            keep = visible(*self.indices(torch.device("cuda")))
+            keep = keep.view(*[1] * (4 - keep.dim()), *keep.shape)
+            mask = torch.where(keep, 0.0, float("-inf")).bfloat16()
+
+        def call(q: Tensor, k: Tensor, v: Tensor, x: Extras) -> Tensor:
+            bias = x["bias"] + x["row_bias"] if "row_bias" in x else x.get("bias", mask)
+            out = F.scaled_dot_product_attention(
+                q, k, v, attn_mask=bias, is_causal=causal, enable_gqa=self.heads != self.kv_heads
+            )
+            return out * torch.sigmoid(x["gate"]) if "gate" in x else out
+
+        return call
+
+    def flex(self, x: Extras) -> Callable[..., Tensor]:
+        """The same result through FlexAttention, its mask in the cheapest form and built outside the timed call."""
+        visible = self.visible(x)
+        if self.form == "padding":
+            visible = lambda b, h, i, j: j < x["length"][b]  # noqa: E731
+        elif visible is None and self.group == "decode":
+            visible = noop_mask  # without a block mask, FlexAttention does not split the keys
+        blocks = visible and create_block_mask(visible, self.batch, None, self.n_q, self.n_kv)
+
+        def call(q: Tensor, k: Tensor, v: Tensor, x: Extras) -> Tensor:
+            score: Any = {
+                "softcap": lambda s, b, h, i, j: torch.tanh(s / 50.0) * 50.0,
+                "alibi": lambda s, b, h, i, j: s + x["slope"][h] * (j - i),
+                "bias": lambda s, b, h, i, j: s + x["bias"][0, h, i, j],
+                "evoformer": lambda s, b, h, i, j: s + x["bias"][0, h, i, j] + x["row_bias"][b, 0, 0, j],
+            }.get(self.form)
+            gqa = self.heads != self.kv_heads
+            if self.form == "sinks":
+                out, lse = flex_attention(q, k, v, score, blocks, enable_gqa=gqa, return_lse=True)
+                return (out * torch.sigmoid(lse - x["sink"][:, None])[..., None]).to(q.dtype)
+            out = flex_attention(q, k, v, score, blocks, enable_gqa=gqa)
+            return out * torch.sigmoid(x["gate"]) if "gate" in x else out
+
+        return torch.compile(call, dynamic=False)
+
+
+WORKLOADS = [
+    Workload("dense-d64-4k", "standard", 4, 32, 32, 4096, 4096, 64),
+    Workload("dense-d128-4k", "standard", 4, 16, 16, 4096, 4096, 128),
+    Workload("causal-d128-1k", "standard", 16, 16, 16, 1024, 1024, 128, "causal"),
+    Workload("causal-gqa-d128-4k", "standard", 2, 32, 8, 4096, 4096, 128, "causal"),
+    Workload("causal-d128-16k", "standard", 1, 16, 16, 16384, 16384, 128, "causal"),
+    Workload("causal-d256-4k", "standard", 4, 8, 8, 4096, 4096, 256, "causal"),
+    Workload("causal-mla-4k", "standard", 4, 16, 16, 4096, 4096, 192, "causal", 128),
+    Workload("vit-577", "standard", 32, 16, 16, 577, 577, 64),
+    Workload("padding-512", "variant", 64, 12, 12, 512, 512, 64, "padding"),
+    Workload("mask-tensor-2k", "variant", 4, 32, 8, 2048, 2048, 128, "mask_tensor"),
+    Workload("window-8k", "variant", 1, 32, 8, 8192, 8192, 128, "window"),
+    Workload("documents-8k", "variant", 2, 16, 16, 8192, 8192, 128, "documents"),
+    Workload("softcap-4k", "variant", 2, 32, 16, 4096, 4096, 128, "softcap"),
+    Workload("alibi-4k", "variant", 4, 16, 16, 4096, 4096, 128, "alibi"),
+    Workload("bias-1k", "variant", 16, 16, 16, 1024, 1024, 64, "bias"),
+    Workload("sinks-4k", "variant", 1, 64, 8, 4096, 4096, 64, "sinks"),
+    Workload("evoformer-384", "variant", 256, 8, 8, 384, 384, 32, "evoformer"),
+    Workload("decode-b1-4k", "decode", 1, 32, 8, 1, 4096, 128),
+    Workload("decode-b1-128k", "decode", 1, 32, 8, 1, 131072, 128),
+    Workload("decode-b32-4k", "decode", 32, 32, 8, 1, 4096, 128),
+    Workload("decode-mqa-16k", "decode", 8, 32, 1, 1, 16384, 128),
+    Workload("decode-static-cache", "decode", 8, 32, 8, 1, 32768, 128, "static_cache"),
+    Workload("decode-4-tokens", "decode", 4, 32, 8, 4, 16384, 128, "causal"),
+]

@@ -1,0 +1,160 @@
+"""Prints expressions as the body of a Triton function. Needs no Triton itself.
+
+Every function takes `captured`, a flat tuple: the numbers of queries, keys and features, then the spec's scalars,
+then each tensor followed by its strides. Only numbers and names from the operation table reach the text.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..ir.build import apply, key_side, summed
+from ..ir.dtypes import DType
+from ..ir.expr import Expr, const, walk
+from ..ir.table import OPS
+
+_SIZES = ("queries", "keys", "features")
+_LEAVES = {"score": "tile[0]", "batch": "at[0]", "head": "at[1]", "group": "at[2]"} | {
+    n: f"captured[{i}]" for i, n in enumerate(_SIZES)
+}
+_IN_RANGE = {"key": "(key < captured[1])", "feature": "(feature < captured[2])"}
+_LAST_QUERY_AT_MOST = "query = tl.minimum(query, captured[0] - 1)"  # cheaper than a guard on every load
+_TRUNCATING = {"floor_divide": "{0} // {1}", "remainder": "{0} % {1}"}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How many scalars a site is given, and the rank of each tensor."""
+
+    scalars: int
+    ranks: tuple[int, ...]
+
+    def position(self, slot: int) -> int:
+        return len(_SIZES) + self.scalars + sum(1 + rank for rank in self.ranks[:slot])
+
+
+class Printer:
+    def __init__(
+        self, signature: Signature, approximate: bool = False, staged: Expr | None = None, keys_exist: bool = False
+    ) -> None:
+        self.lines: list[str] = []
+        self._signature = signature
+        self._approximate, self._staged = approximate, staged
+        self._guards = {axis: text for axis, text in _IN_RANGE.items() if not (keys_exist and axis == "key")}
+        self._names: dict[Expr, str] = {}
+        self._wide: set[Expr] = set()  # integers held in 64 bits
+
+    def function(self, name: str, parameters: str, result: str) -> str:
+        clamp = [_LAST_QUERY_AT_MOST] * any(
+            e.op == "load" and "query" in e.reads for e in self._names if e is not self._staged
+        )
+        return "\n    ".join([f"def {name}({parameters}, captured):", *clamp, *self.lines, f"return {result}"]) + "\n"
+
+    def name(self, root: Expr) -> str:
+        for expr in walk(root):
+            if expr in self._names:
+                continue
+            if expr.args or expr.op == "load":
+                text = self._load(expr) if expr.op == "load" else self._operation(expr)
+                self._names[expr] = f"v{len(self.lines)}"
+                self.lines.append(f"{self._names[expr]} = {text}")
+            else:
+                self._names[expr] = self._leaf(expr)
+        return self._names[root]
+
+    def _leaf(self, leaf: Expr) -> str:
+        if leaf.is_const:
+            return _literal(leaf.value)
+        if leaf.op == "scalar":
+            return f"captured[{len(_SIZES) + leaf.value[0]}]"
+        return _LEAVES.get(leaf.op, leaf.op)
+
+    def offsets(self, load: Expr, wanted: Callable[[Expr], bool] = lambda _: True) -> list[str]:
+        """A term for each index. Those of the row come first, so that only the last sum is as large as the tile."""
+        strides = enumerate(load.args, start=self._signature.position(load.value) + 1)
+        parts = [(stride, part) for stride, at in strides if wanted(at) for part in _row_and_key_parts(at)]
+        axes = sorted(parts, key=lambda axis: "key" in axis[1].reads)
+        return [f"tl.cast({self.name(at)}, tl.int64) * captured[{stride}]" for stride, at in axes]
+
+    def _load(self, expr: Expr) -> str:
+        pointer = " + ".join([f"captured[{self._signature.position(expr.value)}]", *self.offsets(expr)])
+        guard = " & ".join(text for axis, text in self._guards.items() if axis in expr.reads)
+        text = "tile[1]" if expr is self._staged else f"tl.load({pointer}{f', {guard}, 0' if guard else ''})"
+        if expr.dtype is DType.INT64:
+            self._wide.add(expr)
+        if expr.dtype is DType.BOOL:
+            return f"{text} != 0"
+        return f"{text}.to({'tl.float32' if expr.dtype.is_float else _integer_type(expr.dtype is DType.INT64)})"
+
+    def _operation(self, expr: Expr) -> str:
+        names = self._operands(expr)
+        if expr.op in ("tile_min", "tile_max"):
+            # A scalar where it can be. Reduced to a 1 x 1 tile, it would force the rows' layout on the keys.
+            reduce = f"tl.{expr.op[5:]}({{}}{', 0, keep_dims=True' if 'key' in expr.reads else ''})".format
+            return reduce(f"{names[0]}.to(tl.int32)") + " != 0" if expr.dtype is DType.BOOL else reduce(names[0])
+        row = OPS[expr.op]
+        template = row.triton
+        if expr.op == "cast":
+            target = "tl.float32" if expr.dtype.is_float else _integer_type(expr.dtype is DType.INT64)
+            template = f"tl.cast({{0}}, {target})"
+        elif expr.op == "le" and {"query", "key"} <= expr.reads and all(map(self._is_narrow, expr.args)):
+            template = "helpers.at_most({0}, {1})"
+        elif expr.op in _TRUNCATING and all(arg.bounds[0] >= 0 for arg in expr.args):
+            template = _TRUNCATING[expr.op]
+        elif self._approximate and row.approximate and expr.reads & {"score", "row_sum"}:
+            template = row.approximate
+        elif expr.op == "div" and expr.args[1].is_const and expr.args[1].value:
+            # As eager does on a GPU. The interpreter stands in for the CPU, which divides.
+            product = f"{names[0]} * {_literal(apply('div', 1.0, expr.args[1]).value)}"
+            return self._rounded(expr, f"({row.triton.format(*names)} if helpers.INTERPRETING else {product})")
+        return self._rounded(expr, template.format(*names))
+
+    def _is_narrow(self, expr: Expr) -> bool:
+        return expr.dtype.is_int and _fits_int32(expr) and expr not in self._wide
+
+    def _operands(self, expr: Expr) -> Sequence[str]:
+        integers = [x for x in (expr, *expr.args) if x.dtype.is_int]
+        wide = not all(map(self._is_narrow, integers))
+        if expr.dtype is DType.INT64 and (wide or expr.op == "cast"):
+            self._wide.add(expr)
+        names = []
+        for arg in expr.args:
+            name = self._names[arg]
+            if arg.dtype.is_int and arg not in self._wide and (wide or not arg.args):
+                # A size of 1 arrives as a Python constant, which has neither a type nor torch's semantics.
+                tensor = arg.op in ("query", "key", "feature", "first_query", "last_query")
+                name = name if not wide and (tensor or arg.is_const) else f"tl.cast({name}, {_integer_type(wide)})"
+            elif arg.is_const and arg.dtype.is_float and (expr.op == "pow" or all(x.is_const for x in expr.args)):
+                name = f"tl.cast({name}, tl.float32)"
+            names.append(name)
+        return names
+
+    @staticmethod
+    def _rounded(expr: Expr, text: str) -> str:
+        return f"helpers.round_{expr.dtype.value}({text})" if expr.dtype.is_half else text
+
+
+def _row_and_key_parts(position: Expr) -> list[Expr]:
+    if not {"query", "key"} <= position.reads:
+        return [position]
+    keyed, rest = key_side(position, const(0))
+    return [apply("mul", rest, -1), summed(keyed)]
+
+
+def _fits_int32(expr: Expr) -> bool:
+    low, high = DType.INT32.limits
+    return low <= expr.bounds[0] and expr.bounds[1] <= high
+
+
+def _integer_type(wide: bool) -> str:
+    return "tl.int64" if wide else "tl.int32"
+
+
+def _literal(number: bool | int | float) -> str:
+    if isinstance(number, float) and not math.isfinite(number):
+        return f'float("{number}")'
+    if isinstance(number, float) and 0 < abs(number) < 2.0**-126:
+        return f"({number * 2.0**64!r} * tl.cast({2.0**-64!r}, tl.float32))"  # Triton would take it for a float64
+    return f"({number!r})" if number < 0 else repr(number)
