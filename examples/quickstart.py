@@ -1,10 +1,10 @@
 """Fuses a small transformer written the textbook way, checks it against eager and times both."""
 
 import math
+import timeit
 
 import torch
 from torch import nn
-from torch.utils import benchmark
 
 import fuseattn
 
@@ -23,9 +23,18 @@ class Attention(nn.Module):
         return x + self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.Sequential(Attention(width, heads=8), Attention(width, heads=8))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
 def milliseconds(model, x):
-    timer = benchmark.Timer("model(x)", globals={"model": model, "x": x}, num_threads=torch.get_num_threads())
-    return timer.blocked_autorange(min_run_time=1).median * 1e3
+    # Reading an element waits for the GPU.
+    return min(timeit.repeat(lambda: model(x)[0, 0, 0].item(), number=1, repeat=20 if x.is_cuda else 3)) * 1e3
 
 
 @torch.no_grad()
@@ -33,7 +42,7 @@ def main():
     gpu = torch.cuda.is_available()
     device, dtype, width, length = ("cuda", torch.float16, 1024, 4096) if gpu else ("cpu", torch.float32, 256, 2048)
     torch.manual_seed(0)
-    model = nn.Sequential(Attention(width, heads=8), Attention(width, heads=8)).to(device, dtype)
+    model = Model(width).to(device, dtype)
     x = torch.randn(1, length, width, device=device, dtype=dtype)
 
     print(fuseattn.explain(model, x), end="\n\n")
