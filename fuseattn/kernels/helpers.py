@@ -57,3 +57,8 @@ def at_most(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     else:
         result = tl.inline_asm_elementwise("setp.le.s32 $0, $1, $2;", "=b,r,r", [left, right], tl.int1, True, 1)
     return result
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L1 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)

@@ -78,8 +78,11 @@ class Printer:
         axes = sorted(parts, key=lambda axis: "key" in axis[1].reads)
         return [f"tl.cast({self.name(at)}, tl.int64) * captured[{stride}]" for stride, at in axes]
 
+    def pointer(self, load: Expr) -> str:
+        return " + ".join([f"captured[{self._signature.position(load.value)}]", *self.offsets(load)])
+
     def _load(self, expr: Expr) -> str:
-        pointer = " + ".join([f"captured[{self._signature.position(expr.value)}]", *self.offsets(expr)])
+        pointer = self.pointer(expr)
         guard = " & ".join(text for axis, text in self._guards.items() if axis in expr.reads)
         text = "tile[1]" if expr is self._staged else f"tl.load({pointer}{f', {guard}, 0' if guard else ''})"
         if expr.dtype is DType.INT64:

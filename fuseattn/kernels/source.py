@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..ir.expr import Expr, const, walk
+from ..ir.expr import Expr, const, find, walk
 from ..ir.masks import Mask, find_mask, without_mask
 from ..ir.scores import distance_function, separate_distances, split_scale, with_distance_table
 from ..ir.spec import Spec
@@ -51,11 +51,21 @@ def site_source(spec: Spec, signature: Signature, half: bool, ragged: bool, stag
     results = "".join(f"{printer.name(expr)}, " for expr in spec.row_outputs) or "row_sum,"
     functions.append(printer.function("row_outputs", "row_max, row_sum, at, query", f"({results})"))
 
+    printer = Printer(signature)
+    for vector in find(spec.score, _is_plain_vector):
+        printer.lines.append(f"helpers.prefetch({printer.pointer(vector)})")
+    functions.append(printer.function("prefetch", "at, query, key", "key"))
+
     if staged is not None:
         printer = Printer(signature)
         offsets = printer.offsets(staged, lambda at: not at.reads & {"query", "key"})
         functions.append(printer.function("staged_offset", "at", " + ".join(["at[0].to(tl.int64) * 0", *offsets])))
     return SiteSource("\n\n".join(functions), *scales)
+
+
+def _is_plain_vector(expr: Expr) -> bool:
+    direct = expr.op == "load" and not any("load" in at.reads for at in expr.args)
+    return direct and ("query" in expr.reads) != ("key" in expr.reads)
 
 
 def schedule_source(mask: Mask, signature: Signature) -> tuple[str, bool]:

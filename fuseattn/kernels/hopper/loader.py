@@ -39,6 +39,16 @@ def _fetch_keys(ring: gl.tuple, descriptors: gl.tuple, count: gl.tensor, corner:
 
 
 @jit
+def _prefetch_vectors(
+    item: gl.tuple, start: gl.tensor, captured: gl.tuple, site: gl.constexpr, tiles: gl.constexpr
+) -> None:
+    """Warms the L1 cache with what the score loads for each query or key, which would else queue behind TMA."""
+    lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+    query = gl.minimum(item[3] + lane * (tiles.rows // 32), captured[0] - 1)
+    site.prefetch(item[:3], query, gl.minimum(start + lane * (tiles.keys // 32), captured[1] - 1), captured)
+
+
+@jit
 def _fetch_staged(
     ring: gl.tuple,
     descriptors: gl.tuple,
@@ -71,6 +81,7 @@ def load(memory: gl.tuple, captured: gl.tuple, schedule: gl.tuple, site: gl.cons
         item = _item(position, (order, captured, schedule), site, tiles)
         for step in range(item[5]):
             corner = (item[0], item[1], key_start(step, item[4:], schedule, tiles))
+            _prefetch_vectors(item, corner[2], captured, site, tiles)
             _fetch_keys(k_ring, k, count, corner, tiles)
             if step == 0:
                 for w in gl.static_range(tiles.warpgroups):
