@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .index import ZERO, Index, Position
 from .lift import can_follow
-from .normalisers import SOFTMAXES, is_reduction, reduced_axis
+from .normalisers import MATMULS, SOFTMAXES, is_reduction, reduced_axis
 from .pointwise import Unsupported
 from .sizes import Sizes
 from .trace import Size, Trace, Value
-from .views import broadcast, replaced
+from .views import broadcast, moves_data, replaced
 
-_MATMULS = ("mm", "bmm", "mv")
 _OTHER_PRODUCTS = ("addmm", "convolution", "_scaled_mm", "_grouped_mm")
+_SELECTIONS = ("topk", "sort", "index", "gather")
 _MAX_SEARCH = 2000
 
 
@@ -45,18 +45,26 @@ class Contraction:
 def as_contraction(value: Value) -> Contraction | None:
     if value.op is None:
         return None
-    if value.name in _MATMULS:
+    if value.name in MATMULS:
         return Contraction(value, (value.args[0], value.args[1]), value.args[0].shape[-1])
-    if value.name == "sum" and value.inputs[0].name == "mul" and len((terms := value.inputs[0]).inputs) == 2:
-        try:
-            axis = reduced_axis(value) - len(terms.shape)
-        except Unsupported:
-            return None
-        # Multiply-and-sum is a matmul only if one factor is broadcast against the other and both run along the axis.
-        lengths = {operand.shape[axis] if len(operand.shape) >= -axis else 1 for operand in terms.inputs}
-        if len(lengths) == 1 and terms.inputs[0].shape != terms.inputs[1].shape:
-            return Contraction(value, (terms.inputs[0], terms.inputs[1]), terms.shape[axis])
-    return None
+    return _multiplied_and_summed(value) if value.name == "sum" else None
+
+
+def _multiplied_and_summed(total: Value) -> Contraction | None:
+    """A matmul if one factor is broadcast against the other, both run along the axis and only the sum is read."""
+    terms = total.inputs[0]
+    if terms.name != "mul" or len(terms.inputs) != 2 or terms.escapes or len(list(terms.live_users())) != 1:
+        return None
+    try:
+        axis = reduced_axis(total) - len(terms.shape)
+    except Unsupported:
+        return None
+    left, right = terms.inputs
+    along = all(len(x.shape) >= -axis and x.shape[axis] == terms.shape[axis] for x in (left, right))
+    floats = left.dtype.is_floating_point and right.dtype.is_floating_point
+    return (
+        Contraction(total, (left, right), terms.shape[axis]) if along and floats and left.shape != right.shape else None
+    )
 
 
 @dataclass(frozen=True)
@@ -89,26 +97,31 @@ def candidates(trace: Trace, sizes: Sizes) -> Iterator[Candidate]:
 
 
 def _is_normalised(exp: Value) -> bool:
-    """Whether an exponential is part of a softmax written out by hand."""
-    summed, frontier = False, [exp]
-    for _ in range(3):
-        frontier = [user for value in frontier for user in value.users if can_follow(value)]
-        summed |= any(value.name == "sum" and not as_contraction(value) for value in frontier)
-    frontier = [exp]
-    for _ in range(4):
-        frontier = [source for value in frontier for source in value.inputs if can_follow(value)]
-        summed |= any(value.name in ("logsumexp", "_log_softmax") for value in frontier)
-    return summed
+    """Whether an exponential is part of a softmax written out by hand: it is summed, or shifted by a log-sum-exp."""
+    twins = [user for user in exp.inputs[0].users if user.name == "exp"]
+    after = _nearby(twins, lambda value: value.users, steps=3)
+    before = _nearby([exp], lambda value: value.inputs, steps=4)
+    summed = any(value.name == "sum" and not as_contraction(value) for value in after)
+    return summed or any(value.name in ("logsumexp", "_log_softmax") for value in before)
+
+
+def _nearby(start: list[Value], neighbours: Callable[[Value], list[Value]], steps: int) -> set[Value]:
+    """What a few steps reach through elementwise operators and views."""
+    found = set(start)
+    for _ in range(steps):
+        found |= {neighbour for value in found if can_follow(value) for neighbour in neighbours(value)}
+    return found
 
 
 def _keeps_weights(value: Value, source: Value, sizes: Sizes) -> bool:
-    if is_reduction(value) or value.name in (*_OTHER_PRODUCTS, "topk", "sort", "index", "gather", "subgraph boundary"):
+    """Whether a value still holds the weights, so that a matmul of it is worth a match or a refusal."""
+    if is_reduction(value) or value.name in (*_OTHER_PRODUCTS, *_SELECTIONS, "subgraph boundary"):
         return False
-    if value.name == "expand" or not all(isinstance(size, int) for size in (*value.shape, *source.shape)):
+    if moves_data(value):
+        return True
+    if not all(isinstance(size, int) for size in (*value.shape, *source.shape)):
         return can_follow(value) or "dropout" in value.name
-    return sizes.count(source.shape) <= 2 * sizes.count(value.shape) <= 4 * sizes.count(source.shape) or (
-        value.name == "clone"
-    )
+    return sizes.count(source.shape) / 2 <= sizes.count(value.shape) <= sizes.count(source.shape) * 2
 
 
 def first_matmuls(candidate: Candidate, sizes: Sizes) -> tuple[list[Value], bool]:
@@ -120,6 +133,8 @@ def first_matmuls(candidate: Candidate, sizes: Sizes) -> tuple[list[Value], bool
     whole = max(sizes.count(source.shape) for source in pending)
     seen = set(pending)
     for value in pending:  # which grows
+        if value.replaced:
+            continue
         if as_contraction(value):
             found.append(value)
         elif value.name == "input":

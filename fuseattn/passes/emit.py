@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,10 +24,13 @@ Groups = Sequence[Sequence[Variable]]
 class Emitter:
     """Inserts after the step `end`. Nothing reads the new nodes yet, so `undo` can remove them."""
 
-    def __init__(self, trace: Trace, sizes: Sizes, end: Step, stale: Collection[Value], after: fx.Node) -> None:
+    def __init__(
+        self, trace: Trace, sizes: Sizes, end: Step, stale: Collection[Value], moved: Mapping[fx.Node, fx.Node]
+    ) -> None:
+        """`stale` values must be computed anew, and `moved` gives the nodes that earlier sites put in others' place."""
         self.graph, self.end = end.node.graph, end
-        self._trace, self._sizes, self._stale = trace, sizes, stale
-        self._last = after
+        self._trace, self._sizes, self._stale, self._moved = trace, sizes, stale, moved
+        self._last = end.node
         self.known: dict[Value, fx.Node] = {}
         self._emitted_sizes: dict[Size, Any] = {}
         self.added: list[fx.Node] = []
@@ -71,7 +74,10 @@ class Emitter:
 
     def value(self, value: Value) -> fx.Node:
         if value not in self.known:
-            self.known[value] = (value not in self._stale and self._existing(value)) or self._replayed(value)
+            node = None if value in self._stale else self._existing(value)
+            if node is not None and value.fake.requires_grad and self.end.grad_enabled:
+                node = self.call(aten.detach.default, node)  # the site read it through a detach, or under no_grad
+            self.known[value] = node or self._replayed(value)
         return self.known[value]
 
     def _existing(self, value: Value) -> fx.Node | None:
@@ -79,6 +85,8 @@ class Emitter:
         if not homes:
             return None
         node, since = homes[0]
+        while node in self._moved:
+            node = self._moved[node]
         writers = [step for step in value.memory.changes if since < step.number <= self.end.number]
         if not writers:
             return node

@@ -14,16 +14,20 @@ from .lift import Lifter
 from .operands import View, view_of
 from .pointwise import Unsupported, is_pointwise
 from .refusal import Refusal
-from .trace import Step, Value
+from .sizes import product
+from .trace import Step, Trace, Value
 from .views import replaced
 
 _COPIES = ("clone", "alias", "detach")
 
 
-def statistics_read_outside(lifter: Lifter, region: set[Value], candidate: Candidate) -> dict[View, Expr]:
+def statistics_read_outside(
+    lifter: Lifter, region: set[Value], candidate: Candidate, scores: Collection[Expr], shared: Collection[Value]
+) -> dict[View, Expr]:
     """The reductions of the row that other code reads, such as a log-sum-exp. Any other use of the scores is refused.
 
-    Elementwise operators on the way to such a reduction join `region`.
+    Elementwise operators on the way to such a reduction join `region`. Uses by the `shared` values are left to the other
+    sites that they belong to.
     """
     indices: dict[Value, Index] = {}
     for (value, index), lifted in lifter.lifted.items():
@@ -32,15 +36,14 @@ def statistics_read_outside(lifter: Lifter, region: set[Value], candidate: Candi
     statistics: dict[View, Expr] = {}
     pending = sorted(region - {candidate.second.result}, key=lambda value: value.position)
     for value in pending:  # which grows
-        outside = [user for user in value.live_users() if user not in region]
-        if not outside and not value.escapes:
-            continue
-        expr = lifter.lift(value, indices[value]) if value in indices else None
-        view = view_of(lifter.indexer, value, indices[value]) if expr else None
-        if expr and view and "key" not in expr.reads and expr.dtype.is_float and _covers(lifter, view):
-            statistics[view] = expr
+        outside = [user for user in value.live_users() if user not in region and user not in shared]
+        if value.replaced or not (outside or value.escapes):
             continue
         what = "weights" if value.position >= candidate.normalisers[0].position else "scores"
+        view = view_of(lifter.indexer, value, indices[value]) if value in indices else None
+        if view and _covers(lifter, view) and (expr := _statistic(lifter, value, indices[value], scores, what)):
+            statistics[view] = expr
+            continue
         if value.escapes or view is None or not _covers(lifter, view):
             raise refusal.weights_escape(value if value.escapes else outside[0], what, value.escapes)
         for user in outside:
@@ -49,6 +52,20 @@ def statistics_read_outside(lifter: Lifter, region: set[Value], candidate: Candi
             lifter.interior.add(user)
             pending.append(user)
     return statistics
+
+
+def _statistic(lifter: Lifter, value: Value, index: Index, scores: Collection[Expr], what: str) -> Expr | None:
+    """The value's expression if it is one float a row. That must follow from the statistics of one of the scores."""
+    try:
+        expr = lifter.lift(value, index)
+        if "key" in expr.reads or not expr.dtype.is_float:
+            return None
+        read = normalisers.scores_in(expr)
+    except Refusal:
+        read = set()
+    if len(read) != 1 or not read.issubset(scores):
+        raise refusal.weights_escape(value, what, returned=False)
+    return expr
 
 
 def _index_of_user(user: Value, value: Value, index: Index, what: str) -> Index:
@@ -66,30 +83,35 @@ def _index_of_user(user: Value, value: Value, index: Index, what: str) -> Index:
 
 def _covers(lifter: Lifter, view: View) -> bool:
     """Whether the view holds every element of its value."""
-    sizes = lifter.indexer.sizes
-    return sizes.count(variable.size for variable in view.variables) == sizes.count(view.value.shape)
+    return lifter.indexer.sizes.equal(product(variable.size for variable in view.variables), product(view.value.shape))
 
 
-def dependents(replaced_values: Collection[Value], region: Collection[Value], end: Step) -> set[Value]:
+def dependents(trace: Trace, replaced_values: Iterable[Value], region: Collection[Value], end: Step) -> set[Value]:
     """What is computed from the replaced values up to the end of the site, and so must be computed again after it."""
-    graph = nx.DiGraph()
-    graph.add_nodes_from(replaced_values)
-    pending = list(replaced_values)
-    for value in pending:  # which grows
-        users = [u for u in value.live_users() if u.step.number <= end.number and u not in region]
-        pending += [user for user in users if user not in graph]
-        graph.add_edges_from((value, user) for user in users)
-    return set(replaced_values).union(*(nx.descendants(graph, value) for value in replaced_values))
+
+    def precedes_the_end(value: Value, user: Value) -> bool:
+        # A subgraph's results belong to the step that called it, which began earlier.
+        return value.step.number <= user.step.number <= end.number and user not in region
+
+    early = nx.subgraph_view(trace.dataflow, filter_edge=precedes_the_end)
+    depth = len(trace.values)  # or networkx counts the view's nodes, once for each site
+    return {found for value in replaced_values for found in nx.dfs_preorder_nodes(early, value, depth)}
 
 
 def check_replaceable(stale: Collection[Value], inputs: Iterable[Value], region: Collection[Value], end: Step) -> None:
+    """The region must be convex: no path may leave it and come back as an input."""
     if any(value in stale for value in inputs):
         raise Refusal("an operand of the second matmul depends on the softmax", "compute it from the inputs alone")
     for value in stale:
-        if any(value.step.number < step.number <= end.number for step in value.memory.changes):
+        overwrites_another = (
+            value in value.memory.writes and value.memory.values[0] not in stale and value not in region
+        )
+        if overwrites_another or any(value.step.number < step.number <= end.number for step in value.memory.changes):
             raise Refusal("a statistic of the scores is changed in place", "use the out-of-place operator", value)
     steps = {value.step for value in (*region, *stale)}
     if any(step.node.graph is not end.node.graph for step in steps):
         raise Refusal("it crosses the boundary of a subgraph", "checkpoint the whole attention, not a part")
+    if end.transformed:
+        raise Refusal("it runs under vmap or another transform of torch.func", "give the tensors a batch axis instead")
     if any(step.needs_grad for step in steps):
         raise refusal.needs_gradients()

@@ -23,7 +23,7 @@ from .torch_private import guard_scalar
 from .trace import Size, Value, size_of
 from .views import broadcast, replaced
 
-_MAX_DEPTH = 160  # keeps the recursion well inside Python's limit
+_MAX_DEPTH = 80  # of the producers followed for a mask or bias, which keeps the recursion inside Python's limit
 _MAX_VECTOR_DEPTH = 24  # keeps the analysis linear: a vector's producers may reach back through every layer
 _MAX_VECTOR_NODES = 12
 
@@ -50,7 +50,7 @@ class Lifter:
         self.indexer, self.key = indexer, key or ZERO
         self._rows, self._products, self.interior = set(rows), products, set(interior)
         self.lifted: dict[tuple[Value, Index], Expr] = {}
-        self.checks: dict[Expr, RangeCheck] = {}  # by the clamped index that relies on each
+        self.checks: list[RangeCheck] = []
         self.softmax_index: Index = ()  # where the scores were read for their normalisation
         self._depth = self._vector_depth = 0
 
@@ -66,8 +66,6 @@ class Lifter:
     def _lift(self, value: Value, index: Index) -> Expr:
         if value in self._products:
             return node("product", DType.FLOAT32, value=(value, index), reads=["score", "key"])
-        if self._depth > _MAX_DEPTH:
-            raise refusal.too_large()
         if value in self.interior:
             try:
                 return self._follow(value, index)
@@ -77,7 +75,7 @@ class Lifter:
         is_matrix = any(v.is_key for v in variables) and not self._rows.isdisjoint(variables)
         self._vector_depth += not is_matrix
         try:
-            if self._vector_depth <= _MAX_VECTOR_DEPTH:
+            if self._depth <= _MAX_DEPTH and self._vector_depth <= _MAX_VECTOR_DEPTH and not value.replaced:
                 expr = self._follow(value, index)
                 if is_matrix or _cheaper_than_loading(expr):
                     return expr
@@ -132,6 +130,9 @@ class Lifter:
             raise Unsupported
         expr = self.lift(indices, index)
         position, sizes = self.indexer.position(expr), self.indexer.sizes
+        check = RangeCheck(indices, -size if wraps else 0, size)
+        if sizes.count(variable.size for variable in variables_in(index)) < sizes.count(indices.shape):
+            self.checks.append(check)  # eager also reads the indices that the site does not
         limits = self.indexer.limits(position)
         if limits and sizes.at_most(0, limits[0]):
             regular = all(isinstance(atom, Variable) for atom in position.terms)
@@ -140,9 +141,8 @@ class Lifter:
         length = self.indexer.expr(Position(offset=size))
         if wraps and expr.bounds[0] < 0:
             expr = where(apply("lt", expr, 0), apply("add", expr, length), expr)
-        clamped = _clamp(expr, length)
-        self.checks[clamped] = RangeCheck(indices, -size if wraps else 0, size)
-        return Position({clamped: 1})
+        self.checks.append(check)
+        return Position({_clamp(expr, length): 1})
 
     def piecewise(self, pieces: list[tuple[Size, Callable[[Position], Expr]]], at: Position) -> Expr:
         """Chooses by position among pieces of given lengths, laid end to end."""

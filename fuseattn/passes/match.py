@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from ..ir.build import apply, substitute
+from ..ir.build import apply, substitute, where
 from ..ir.dtypes import FROM_TORCH, DType
-from ..ir.expr import WEIGHTED, Expr, find, walk
+from ..ir.expr import WEIGHTED, Expr, const, find, walk
 from ..ir.spec import MAX_HEAD_SIZE, MAX_NODES, Spec
 from . import legality, normalisers, refusal
 from .axes import Axes, Lowering, Slots, split_batch
 from .contractions import Candidate, as_contraction, between, first_matmuls
 from .index import Indexer, Restart, Variable, variables_in, variables_of
 from .lift import Lifter, RangeCheck
-from .operands import FLOATS, Operand, View, find_operand, view_of
+from .operands import Operand, View, find_operand, view_of
 from .refusal import NotAttention, Refusal
 from .sizes import Sizes
+from .tail import tail_of
 from .trace import Value
 from .views import source_of
 
 _MAX_RESTARTS = 64
-_RESHAPES = ("view", "_unsafe_view", "reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "alias", "detach")
 
 
 @dataclass(frozen=True)
@@ -47,31 +48,36 @@ class Match:
     bypassed: frozenset[Value]  # what else eager computes that the kernel makes unnecessary
 
 
-def match(candidate: Candidate, sizes: Sizes) -> Match:
-    """Raises `Refusal` or `NotAttention`."""
+def match(candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate] = ()) -> Match:
+    """Raises `Refusal` or `NotAttention`. `siblings` apply the same weights to other values, and will fuse too."""
     products, from_outside = first_matmuls(candidate, sizes)
     if not products:
         raise refusal.scores_from_elsewhere() if from_outside else NotAttention
     if any(sizes.count(value.shape) == 0 for value in (*products, candidate.second.result, *products[0].inputs)):
         raise Refusal("it is empty")
-    indexer, tail = Indexer(sizes), _tail(candidate.second.result)
+    indexer, tail = Indexer(sizes), tail_of(candidate.second.result)
     for _ in range(_MAX_RESTARTS):
         try:
-            return _Attempt(candidate, indexer, products, tail).run()
+            return _Attempt(candidate, indexer, products, tail).run(siblings)
         except Restart:
             continue
+        except RecursionError:
+            raise refusal.too_large() from None
         except _IrregularTail:
-            indexer, tail = Indexer(sizes), []
+            tail = []
         except _Biases as biases:
-            indexer, products = Indexer(sizes), [value for value in products if value not in biases.products]
+            products = [value for value in products if value not in biases.products]
         except Refusal as declined:
-            # What cannot be followed may lie on the way from a bias, which can be loaded instead.
-            culprit = declined.culprit
-            biases_ = between(products, culprit) if culprit and culprit.position > products[0].position else set()
-            if not (others := [value for value in products if value not in biases_]) or others == products:
+            if not (products := _without_sources_of(declined.culprit, products)):
                 raise
-            indexer, products = Indexer(sizes), others
+        indexer = Indexer(sizes)
     raise refusal.irregular_layout()
+
+
+def _without_sources_of(culprit: Value | None, products: list[Value]) -> list[Value]:
+    """What cannot be followed may lie on the way from a bias, which can be loaded instead. Empty if that is no help."""
+    sources = between(products, culprit) if culprit else set()
+    return [] if sources.isdisjoint(products) else [value for value in products if value not in sources]
 
 
 class _IrregularTail(Exception):
@@ -85,30 +91,10 @@ class _Biases(Exception):
     products: set[Value]
 
 
-def _tail(result: Value) -> list[Value]:
-    """The views, copies and casts that follow the second matmul, up to the last copy. The kernel writes that one."""
-    chain: list[Value] = []
-    value = result
-    while not value.escapes and len(users := list(value.live_users())) == 1:
-        user = users[0]
-        casts = user.name == "_to_copy" and user.dtype in FLOATS and user.fake.device == value.fake.device
-        widens = user.dtype.itemsize > value.dtype.itemsize or (user.dtype != value.dtype != torch.float32)
-        follows = user.name in (*_RESHAPES, "clone") and user.dtype == value.dtype
-        if (
-            not (follows or (casts and not widens))
-            or user.op is None
-            or user.step.node.graph is not result.step.node.graph
-        ):
-            break
-        chain.append(value := user)
-    while chain and chain[-1].name in _RESHAPES:
-        chain.pop()
-    return chain
-
-
 class _Attempt:
     def __init__(self, candidate: Candidate, indexer: Indexer, products: list[Value], tail: list[Value]) -> None:
-        self.candidate, self.indexer, self.sizes, self.tail = candidate, indexer, indexer.sizes, tail
+        self.candidate, self.indexer, self.sizes = candidate, indexer, indexer.sizes
+        self.products, self.tail = products, tail
         second = candidate.second
         self.target = tail[-1] if tail else second.result
         self.target_index = tuple(indexer.axis(f"axis{n}", size) for n, size in enumerate(self.target.shape))
@@ -124,29 +110,28 @@ class _Attempt:
         if len(self.interior) > 2 * MAX_NODES:
             raise refusal.too_large()
         if candidate.weights not in self.interior:
-            raise refusal.unsupported(next(x for x in between(products[:1], second.result) if x not in products))
+            raise refusal.scores_from_elsewhere()
         rows = set(variables_in(self.weights_index)) - set(variables_in(self.value_index))
         self.lifter = Lifter(indexer, key, rows, products, self.interior)
 
-    def run(self) -> Match:
+    def run(self, siblings: Sequence[Candidate]) -> Match:
         terms = normalisers.factors(self.lifter.lift(self.candidate.weights, self.weights_index))
         products = {score: self._product_of(score) for score in terms}
-        if biases := {leaf.value[0] for score in terms for leaf in _products_in(score)} - {
-            leaf.value[0] for leaf in products.values()
-        }:
+        firsts = {leaf.value[0] for leaf in products.values()}
+        if biases := {leaf.value[0] for score in terms for leaf in _products_in(score)} - firsts:
             raise _Biases(biases)
-        firsts = [as_contraction(leaf.value[0]) for leaf in products.values()]
-        region = self.interior.union(*(c.values for c in (*firsts, self.candidate.second) if c))
-        statistics = legality.statistics_read_outside(self.lifter, region, self.candidate)
+        contractions = filter(None, (*map(as_contraction, firsts), self.candidate.second))
+        region = self.interior.union(*(contraction.values for contraction in contractions))
+        shared = {x for other in siblings for x in (*between(self.products, other.weights), *other.second.values)}
+        statistics = legality.statistics_read_outside(self.lifter, region, self.candidate, terms, shared)
         attentions = []
         for score, factor in terms.items():
             own = {view: expr for view, expr in statistics.items() if score in normalisers.scores_in(expr)}
             attentions.append(self._attention(score, factor, products[score], own, alone=len(terms) == 1))
         result = view_of(self.indexer, self.target, self.target_index)
         assert result is not None
-        followed = {
-            value for (value, _), expr in self.lifter.lifted.items() if expr.op != "load" or expr.value is not value
-        }
+        lifted = self.lifter.lifted.items()
+        followed = {value for (value, _), expr in lifted if expr.op != "load" or expr.value is not value}
         bypassed = followed.union(self.tail, *(operand.bypassed for a in attentions for operand in a.operands))
         return Match(tuple(attentions), result, frozenset(region), frozenset(bypassed - region))
 
@@ -158,13 +143,11 @@ class _Attempt:
             raise refusal.irregular_layout()
 
         def merit(leaf: Expr) -> tuple[int, int, int]:
+            """The most elements, then the widest head that fits, then the earliest."""
             value, index = leaf.value
+            elements = self.sizes.count(variable.size for variable in variables_in(index))
             length = self.sizes.example(value.inputs[0].shape[-1])
-            return (
-                self.sizes.count(v.size for v in variables_in(index)),
-                length * (length <= MAX_HEAD_SIZE),
-                -value.position,
-            )
+            return elements, length if length <= MAX_HEAD_SIZE else 0, -value.position
 
         return max(regular, key=merit)
 
@@ -206,7 +189,7 @@ class _Attempt:
         dtype = FROM_TORCH[self.target.dtype] if alone else DType.FLOAT32
         spec = Spec(
             lower(scaled),
-            apply("mul", WEIGHTED, lower(apply("mul", rows[0], v.scale))),
+            _weighted_by(lower(rows[0]), v.scale),
             dtype,
             self._layout(axes),
             tuple(map(lower, rows[1:])),
@@ -215,8 +198,10 @@ class _Attempt:
             raise refusal.too_large()
         # Products of 16-bit numbers are exact in float32. Weights are rounded to V's type, as a narrow result allows.
         qk_dtype = q.dtype if q.dtype == k.dtype else torch.float32
-        v_dtype = v.dtype if self.target.dtype != torch.float32 else self.candidate.weights.dtype
-        checks = tuple(self.lifter.checks[x] for x in walk(score, *rows) if x in self.lifter.checks)
+        v_dtype = v.dtype
+        if self.target.dtype == torch.float32:
+            v_dtype = torch.promote_types(v_dtype, self.candidate.weights.dtype)
+        checks = tuple(dict.fromkeys(self.lifter.checks))
         return Attention(spec, axes, (q, k, v), (qk_dtype, qk_dtype, v_dtype), lower.slots, tuple(statistics), checks)
 
     def _features(self, read_by_weights: set[Variable]) -> list[Variable]:
@@ -235,11 +220,7 @@ class _Attempt:
         q, k, v = (set(view.variables) for view in views)
         outer = [variable for variable in variables_in(self.target_index) if variable not in features]
         sharing = [variable for variable in outer if variable not in k | v]
-        if (
-            not sharing
-            and any(variable in q & v and variable not in k for variable in outer)
-            and not k.intersection(outer)
-        ):
+        if not sharing and k.isdisjoint(outer) and not (q & v).isdisjoint(outer):
             raise NotAttention  # each row mixes values of its own, as a router does its experts'
         softmax_axes = [position.variables for position in self.lifter.softmax_index]
         queries = [axis for axis in softmax_axes if axis and set(axis) <= free.intersection(sharing)]
@@ -256,6 +237,14 @@ class _Attempt:
         assert view is not None
         strides = [self.sizes.example(view.strides[variables[0]]) if variables else None for variables in axes.rows]
         return (*sorted(range(4), key=lambda axis: (strides[axis] is not None, -(strides[axis] or 0))), 4)
+
+
+def _weighted_by(factor: Expr, scale: float) -> Expr:
+    """A row that the program sets to zero is zero even if its scores are NaN."""
+    if factor.op == "where" and const(0.0) in factor.args[1:]:
+        condition, *branches = factor.args
+        return where(condition, *(x if x is const(0.0) else _weighted_by(x, scale) for x in branches))
+    return apply("mul", WEIGHTED, apply("mul", factor, scale))
 
 
 def _products_in(score: Expr) -> list[Expr]:

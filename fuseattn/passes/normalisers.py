@@ -7,11 +7,14 @@ Reductions over the keys lift to `key_max` and `key_sum`, and `unit_exp(x)` is `
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING
 
-from ..ir.build import apply, rebuild, where
+import torch
+
+from ..ir.build import apply, negate, rebuild, rewrite, substitute, where
 from ..ir.dtypes import DType
-from ..ir.expr import ROW_MAX, ROW_SUM, Expr, const, node, walk
+from ..ir.expr import FALSE, ROW_MAX, ROW_SUM, TRUE, Expr, const, node, walk
 from . import refusal
 from .index import ZERO, Index, variables_in
 from .pointwise import Unsupported
@@ -22,9 +25,12 @@ from .views import replaced
 if TYPE_CHECKING:
     from .lift import Lifter
 
+MATMULS = ("mm", "bmm", "mv")
 SOFTMAXES = ("_softmax", "_safe_softmax")
 _WHOLE_ROW = (*SOFTMAXES, "_log_softmax")
 _MAX_EXTRA_COLUMNS = 16
+_LOWEST = torch.finfo(torch.float32).min
+_NEXT_LOWEST = _LOWEST * (1 - 2**-24)
 
 
 def is_reduction(value: Value) -> bool:
@@ -133,23 +139,73 @@ def factors(weights: Expr) -> dict[Expr, Expr]:
     if (weights.op == "mul" and len(keyed) == 1) or (weights.op == "div" and keyed == [0]):
         inner = factors(args[keyed[0]])
         return {score: apply(weights.op, *(f if "key" in a.reads else a for a in args)) for score, f in inner.items()}
+    if zeroed := _as_zeroed(weights):
+        return _with_keys_zeroed(*zeroed) if "key" in zeroed[0].reads else _with_rows_zeroed(*zeroed)
+    raise refusal.weights_changed()
+
+
+def _as_zeroed(weights: Expr) -> tuple[Expr, Expr] | None:
+    """A condition and what the weights are where it holds, if they are zero elsewhere."""
+    args = weights.args
     if weights.op == "where" and args[1:].count(const(0.0)) == 1:
-        return _with_rows_zeroed(*args)
-    raise refusal.weights_changed()
+        return (negate(args[0]), args[2]) if args[1] is const(0.0) else (args[0], args[1])
+    for kept, indicator in (args, args[::-1]) if weights.op == "mul" else ():
+        if indicator.op == "where" and set(indicator.args[1:]) == {const(0.0), const(1.0)}:
+            condition = indicator.args[0] if indicator.args[1].value else negate(indicator.args[0])
+            # Zero times NaN is NaN, so a product spares no row that a mask of -inf has left without a maximum.
+            hidden = {_given(score, condition, False) for score in factors(kept) if "normalised" in kept.reads}
+            if const(-math.inf) not in hidden:
+                return condition, kept
+    return None
 
 
-def _with_rows_zeroed(condition: Expr, chosen: Expr, other: Expr) -> dict[Expr, Expr]:
-    """Code often zeroes the rows that hide every key: by a condition on the row, or by `nan_to_num`."""
-    zero_if_true = chosen is const(0.0)
-    kept = other if zero_if_true else chosen
+def _given(expr: Expr, condition: Expr, holds: bool) -> Expr:
+    return substitute(expr, {condition: TRUE if holds else FALSE, negate(condition): FALSE if holds else TRUE})
+
+
+def _with_rows_zeroed(condition: Expr, kept: Expr) -> dict[Expr, Expr]:
+    return {score: where(condition, factor, 0.0) for score, factor in factors(kept).items()}
+
+
+def _with_keys_zeroed(visible: Expr, kept: Expr) -> dict[Expr, Expr]:
+    """This leaves a softmax if it drops only NaN rows, or keys that had no weight unless their row is all hidden."""
     inner = factors(kept)
-    if "key" not in condition.reads:
-        return {score: where(condition, *((0.0, f) if zero_if_true else (f, 0.0))) for score, f in inner.items()}
-    if condition is apply("eq", kept, kept) and not zero_if_true and len(inner) == 1:
-        ((score, factor),) = inner.items()
-        total = apply("mul", _over_keys("key_sum", _over_keys("unit_exp", score)), factor)
+    if len(inner) != 1:
+        raise refusal.weights_changed()
+    ((score, factor),) = inner.items()
+    if visible is apply("eq", kept, kept):  # nan_to_num
+        total = apply("mul", _row_sum(score), factor)
         return {score: where(apply("eq", total, total), factor, 0.0)}
-    raise refusal.weights_changed()
+    if "score" in visible.reads:
+        raise refusal.weights_changed()
+    if kept is apply("exp", score):  # the row was never shifted, so the mask can move inside the exponential
+        return factors(apply("exp", where(visible, score, -math.inf)))
+    hidden, shown = _given(score, visible, False), _given(score, visible, True)
+    if not hidden.is_const or not hidden.value <= torch.finfo(torch.float16).min:
+        raise refusal.weights_changed()
+    if _least_offset(shown) > hidden.value / 4:
+        return {score: where(apply("le", _over_keys("key_max", score), hidden.value * 0.99), 0.0, factor)}
+    if hidden.value > -math.inf or factor is not apply("div", 1.0, _row_sum(score)):
+        raise refusal.weights_changed()
+    # A row that another mask empties stays NaN. Its keys take the lowest number, so that the maximum tells which.
+    marked = where(apply("eq", shown, -math.inf), _LOWEST, apply("maximum", shown, _NEXT_LOWEST))
+    score = where(visible, marked, -math.inf)
+    peak = _over_keys("key_max", score)
+    inverse = where(apply("eq", peak, _LOWEST), math.nan, apply("div", 1.0, _row_sum(score)))
+    return {score: where(apply("eq", peak, -math.inf), 0.0, inverse)}
+
+
+def _row_sum(score: Expr) -> Expr:
+    return _over_keys("key_sum", _over_keys("unit_exp", score))
+
+
+def _least_offset(score: Expr) -> float:
+    """A lower bound on what is added to the dot products."""
+
+    def without_products(expr: Expr) -> Expr | None:
+        return const(0.0) if expr.op == "product" or (expr.op == "load" and expr.value.name in MATMULS) else None
+
+    return rewrite(score, without_products).bounds[0]
 
 
 def scores_in(expr: Expr) -> set[Expr]:

@@ -71,7 +71,7 @@ def view_of(indexer: Indexer, value: Value, index: Index) -> View | None:
 def find_operand(indexer: Indexer, value: Value, index: Index, features: list[Variable]) -> Operand:
     """The smallest tensor that the operand can be read from, and of those one with adjacent features."""
     if value.dtype not in FLOATS:
-        raise refusal.Refusal(f"it computes in {value.dtype}", "use float16, bfloat16 or float32", value)
+        raise refusal.unsupported_dtype(value)
     state = Operand(View(value, ()), value.dtype, 1.0, ())
     found: list[Operand] = []
     for _ in range(_MAX_STEPS):
@@ -92,7 +92,7 @@ def find_operand(indexer: Indexer, value: Value, index: Index, features: list[Va
 
 def _step_back(indexer: Indexer, state: Operand, index: Index) -> tuple[Operand, Index] | None:
     value = state.view.value
-    if value.op is None:
+    if value.op is None or value.replaced:
         return None
     source = source_of(indexer, value, index) or _gathered_from(indexer, value, index)
     if value.name == "_to_copy" and value.inputs[0].fake.device == value.fake.device:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -57,13 +58,29 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, har
         found = list(candidates(trace, run.sizes))
     except Exception as error:
         return [_fault(error, next(n for n in reversed(module.graph.nodes) if n.op != "output"))]
-    sites = [site for candidate in found for site in run.sites_of(candidate)]
+    siblings = _siblings(found, run.sizes)
+    sites = [site for candidate in found for site in run.sites_of(candidate, siblings.get(candidate.second.result, []))]
     if any(site.fused for site in sites):
         run.splicer.erase_dead_code()
         for part in module.modules():
             if isinstance(part, fx.GraphModule):
                 part.recompile()
     return sites
+
+
+def _siblings(found: list[Candidate], sizes: Sizes) -> dict[Value, list[Candidate]]:
+    """By each second matmul, the others that read the same softmax, if every one of them matches."""
+    groups: dict[tuple[Value, ...], list[Candidate]] = {}
+    for candidate in found:
+        groups.setdefault(tuple(candidate.normalisers), []).append(candidate)
+    siblings: dict[Value, list[Candidate]] = {}
+    for group in (group for group in groups.values() if len(group) > 1):
+        others = {one.second.result: [other for other in group if other is not one] for one in group}
+        with contextlib.suppress(Exception):  # each site meets the same refusal or fault again, and reports it
+            for candidate in group:
+                match(candidate, sizes, others[candidate.second.result])
+            siblings |= others
+    return siblings
 
 
 def _fault(error: Exception, node: fx.Node) -> Site:
@@ -82,10 +99,10 @@ class _Rewrite:
     hardware: Hardware
     counted: set[Value]  # a mask that layers share is built once
 
-    def sites_of(self, candidate: Candidate) -> list[Site]:
+    def sites_of(self, candidate: Candidate, siblings: list[Candidate]) -> list[Site]:
         try:
             try:
-                return self._fused(candidate)
+                return self._fused(candidate, siblings)
             except Refusal as refusal:
                 return self._declined(candidate, refusal)
         except NotAttention:
@@ -93,17 +110,17 @@ class _Rewrite:
         except Exception as error:
             return [_fault(error, candidate.normalisers[0].step.node)]
 
-    def _fused(self, candidate: Candidate) -> list[Site]:
+    def _fused(self, candidate: Candidate, siblings: list[Candidate]) -> list[Site]:
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]
         if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
             raise Refusal("it is torch's own attention, and take_over_sdpa is off")
         if any(private.is_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
-        found = match(candidate, self.sizes)
+        found = match(candidate, self.sizes, siblings)
         plans = [self._plan(attention) for attention in found.attentions]
         self.splicer.splice(found, [choice for choice, _ in plans])
         before = traffic.eager_bytes((found.region | found.bypassed) - self.counted, self.sizes) // len(plans)
-        self.counted |= found.bypassed
+        self.counted |= found.region | found.bypassed
         return [
             Site(True, estimate.plan.variant, None, None, locate.module_path(node), locate.source_line(node), before,
                  estimate.hbm_bytes + traffic.captured_bytes(attention, self.sizes))

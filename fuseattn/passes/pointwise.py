@@ -62,6 +62,8 @@ class _Operation:
         self.value, self.named, self._lift = value, value.named, lift
         self.torch_dtype = self._compute_dtype()
         self.dtype = dtype_of(self.torch_dtype)
+        if not self.dtype.is_float and any(source.dtype == torch.float64 for source in value.inputs):
+            raise Unsupported  # a float64 is loaded as a float32, which may give another integer
 
     def _compute_dtype(self) -> torch.dtype:
         operands: list[Any] = [x.fake if isinstance(x, Value) else x for x in self.value.args[:2]]
@@ -81,13 +83,20 @@ class _Operation:
         return self._lift(self.named[name])
 
     def operand(self, argument: Any, exact: bool = False) -> Expr:
-        """An argument in the type of the computation. With `exact`, a Python number keeps float32's precision."""
+        """An argument in the type of the computation. With `exact`, a scalar keeps float32's precision."""
         expr = self._lift(argument)
-        if exact and self.dtype.is_float and not isinstance(argument, Value):
+        if exact and self.dtype.is_float and self._is_scalar(argument):
             return cast(expr, DType.FLOAT32)
         if isinstance(argument, Value) and argument.dtype == self.torch_dtype:
             return expr
         return converted(expr, self.torch_dtype)
+
+    def _is_scalar(self, argument: Any) -> bool:
+        """Eager passes a second factor on the host to its kernel as a number, even if it is a tensor."""
+        if not isinstance(argument, Value):
+            return True
+        on_host = not argument.shape and argument.fake.device.type == "cpu"
+        return on_host and self.value.name in ("mul", "div") and argument is self.value.args[1]
 
     def __getitem__(self, name: str) -> Expr:
         return self.operand(self.named[name], exact=self.value.name in ("add", "sub", "rsub", "mul", "div"))
@@ -131,9 +140,8 @@ def _divide(op: _Operation) -> Expr:
     if mode is None:
         return op.apply("div", top, bottom)
     if mode == "trunc" and min(top.bounds[0], bottom.bounds[0]) < 0:
-        return apply(
-            "mul", apply("mul", _sign(top), _sign(bottom)), op.apply("floor_divide", *map(_abs, (top, bottom)))
-        )
+        magnitude = op.apply("floor_divide", _abs(top), _abs(bottom))
+        return apply("mul", apply("mul", _sign(top), _sign(bottom)), magnitude)
     return op.apply("floor_divide", top, bottom)
 
 
@@ -231,11 +239,23 @@ def _shift(op: _Operation) -> Expr:
     bits = op["other"]
     if not bits.is_const or not 0 <= bits.value < 31:
         raise Unsupported
-    return op.apply(
-        "mul" if "lshift" in op.value.name or "left" in op.value.name else "floor_divide",
-        op["self"],
-        const(2**bits.value),
-    )
+    leftwards = op.value.name in ("__lshift__", "bitwise_left_shift")
+    return op.apply("mul" if leftwards else "floor_divide", op["self"], const(2**bits.value))
+
+
+def _round(op: _Operation) -> Expr:
+    if op.named.get("decimals"):
+        raise Unsupported
+    return op.apply("round", op["self"])
+
+
+def _add_product(op: _Operation) -> Expr:
+    return op.apply("add", op["self"], apply("mul", apply("mul", op["tensor1"], op["tensor2"]), op["value"]))
+
+
+def _leaky_relu(op: _Operation) -> Expr:
+    x = op["self"]
+    return where(apply("lt", x, 0.0), op.apply("mul", x, const(float(op.named["negative_slope"]))), x)
 
 
 _RULES: dict[str, Callable[[_Operation], Expr]] = {
@@ -252,19 +272,15 @@ _RULES: dict[str, Callable[[_Operation], Expr]] = {
     "reciprocal": lambda op: op.apply("div", op.number(1), op["self"]),
     "fmod": lambda op: apply("mul", _sign(op["self"]), op.apply("remainder", _abs(op["self"]), _abs(op["other"]))),
     "pow": _power,
-    "round": lambda op: op.apply("round", op["self"]) if not op.named.get("decimals") else _unsupported(),
+    "round": _round,
     "trunc": lambda op: apply("mul", _sign(op["self"]), op.apply("floor", _abs(op["self"]))),
     "bitwise_not": lambda op: negate(op["self"]) if op.dtype is DType.BOOL else apply("sub", -1, op["self"]),
     "where": lambda op: where(cast(op.raw("condition"), DType.BOOL), op["self"], op["other"]),
     "masked_fill": lambda op: where(cast(op.raw("mask"), DType.BOOL), op["value"], op["self"]),
-    "addcmul": lambda op: op.apply(
-        "add", op["self"], apply("mul", apply("mul", op["tensor1"], op["tensor2"]), op["value"])
-    ),
+    "addcmul": _add_product,
     "lerp": lambda op: op.apply("add", op["self"], apply("mul", apply("sub", op["end"], op["self"]), op["weight"])),
     "relu": lambda op: op.apply("maximum", op["self"], op.number(0)),
-    "leaky_relu": lambda op: where(
-        apply("lt", op["self"], 0.0), op.apply("mul", op["self"], const(float(op.named["negative_slope"]))), op["self"]
-    ),
+    "leaky_relu": _leaky_relu,
     "silu": lambda op: op.apply("mul", op["self"], apply("sigmoid", op["self"])),
     "softplus": _scaled_softplus,
     "log_sigmoid_forward": _log_sigmoid,
@@ -277,7 +293,3 @@ _RULES: dict[str, Callable[[_Operation], Expr]] = {
     "_to_copy": _to_copy,
     "copy": lambda op: op["src"],
 }
-
-
-def _unsupported() -> Expr:
-    raise Unsupported

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -16,25 +17,22 @@ from .trace import Step, Trace, Value, size_of
 
 # Operators that only wrap a subgraph, with the position of that argument.
 _WRAPPERS = {"tag_activation_checkpoint": 0, "wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_DESCRIPTIONS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size, torch.dtype, torch.device)
 
 
 def probe(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
     mode, fakes = private.fakify(inputs)
     recorder = Recorder()
     trace = Trace(recorder.values, {}, mode.shape_env, {}, [])
-    with private.faking(mode):
-        # A graph may change a shape in place, and Inductor will trace the same fakes next.
-        fakes = [x.detach().requires_grad_(x.requires_grad) if _reshapes_inputs(module, x) else x for x in fakes]
-        with recorder:
-            results = _Probe(module, recorder, trace).run(*fakes, enable_io_processing=False)
-            recorder.mark_escaping(tensors_in(results))
-            for n, fake in enumerate(fakes):
-                if isinstance(fake, Tensor) and recorder.current(fake).memory.writes:
-                    trace.written_inputs.append(n)
-    for value in trace.values:
-        if value.name == "input":
-            for write in value.memory.writes:
-                write.escapes = True
+    with private.faking(mode), _keeping_shapes(tensors_in(fakes)), recorder:
+        results = _Probe(module, recorder, trace).run(*fakes, enable_io_processing=False)
+        recorder.mark_escaping(tensors_in(results))
+        for n, fake in enumerate(fakes):
+            if isinstance(fake, Tensor) and recorder.current(fake).memory.writes:
+                trace.written_inputs.append(n)
+    for memory in {value.memory for value in trace.values if value.memory.external}:
+        for write in memory.writes:
+            write.escapes = True
     for value in reversed(trace.values):
         value.live = value.escapes or any(user.live for user in value.users)
     return trace
@@ -48,9 +46,29 @@ def written_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[int]:
         return [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
 
 
-def _reshapes_inputs(module: fx.GraphModule, fake: Any) -> bool:
-    names = ("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_")
-    return isinstance(fake, Tensor) and any(module.graph.find_nodes(op="call_method", target=name) for name in names)
+@contextlib.contextmanager
+def _keeping_shapes(tensors: list[Tensor]) -> Iterator[None]:
+    """A graph may change an input's shape in place, and Inductor will trace the same fakes next."""
+
+    def geometry(tensor: Tensor) -> tuple[Any, ...]:
+        return list(tensor.shape), list(tensor.stride()), tensor.storage_offset()
+
+    saved = [(tensor, geometry(tensor)) for tensor in tensors if tensor.layout == torch.strided]
+    try:
+        yield
+    finally:
+        for tensor, before in saved:
+            if pytree.tree_map(size_of, before) != pytree.tree_map(size_of, geometry(tensor)):
+                with torch.no_grad():
+                    tensor.as_strided_(*before)
+
+
+def _only_computes(step: Step, result: Any) -> bool:
+    """Whether a call is there for its result or its writes, and not to switch a mode or to check something."""
+    if step.transformed:
+        return False
+    describes = isinstance(result, _DESCRIPTIONS) and bool(step.node.all_input_nodes)
+    return bool(tensors_in(result) or step.writes) or describes or step.node.target is private.assert_metadata
 
 
 class _Probe(fx.Interpreter):
@@ -63,13 +81,15 @@ class _Probe(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         recorder = self._recorder
         step = Step(node, len(self._trace.steps), torch.is_grad_enabled(), pure=node.op.startswith("call"))
+        step.transformed = private.is_under_transform()
         recorder.step = self._trace.steps[node] = step
         for source in node.all_input_nodes:
             self._note_home(source, self.env[source], step.number - 1)
         result = self._result_of(node)
         recorder.step = step
         step.needs_grad = any(tensor.requires_grad for tensor in tensors_in(result))
-        step.pure &= bool(tensors_in(result))
+        step.pure &= _only_computes(step, result)
+        step.holds = {recorder.memory_of(tensor) for tensor in tensors_in(result)}
         self._note_home(node, result, step.number)
         if node.op == "placeholder":
             self._note_symbols(node, result)

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import torch_private as private
 from .textbook import SPELLED_OUT
 from .torch_private import OpOverload, pytree
-from .trace import Memory, Step, Value, size_of
+from .trace import Memory, Size, Step, Value
 
 aten = torch.ops.aten
 _QUERIES = ("prim::", "sym_", "is_contiguous", "is_strides_like", "is_non_overlapping", "is_same_size", "dim", "size",
@@ -43,7 +43,7 @@ class Recorder(private.TorchDispatchMode):
             return self._constant(op, args[0])
         inputs = pytree.tree_map_only(Tensor, self.current, (args, kwargs))
         result = op(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in op.tags and name not in SPELLED_OUT:
+        if "::" in name or (torch.Tag.nondeterministic_seeded in op.tags and name not in SPELLED_OUT):
             self.step.pure = False
         if written := private.written_arguments(op):
             named = private.named_arguments(op, args, kwargs)
@@ -59,12 +59,16 @@ class Recorder(private.TorchDispatchMode):
         return result
 
     def add(self, name: str, op: OpOverload | None, args: Any, kwargs: Any, part: int | None, tensor: Tensor) -> Value:
-        memory = self._memories.setdefault(private.storage_key(tensor), Memory())
+        memory = self.memory_of(tensor)
         value = Value(name, op, tuple(args), dict(kwargs), part, tensor, memory, self.step, len(self.values))
         self.values.append(value)
+        memory.values.append(value)
         self._held[id(tensor)] = value, len(memory.writes)
         self._first.setdefault(id(tensor), value)
         return value
+
+    def memory_of(self, tensor: Tensor) -> Memory:
+        return self._memories.setdefault(private.storage_key(tensor), Memory())
 
     def opaque(self, tensor: Tensor, inputs: Iterable[Value], name: str = "opaque") -> Value:
         return self.add(name, None, inputs, {}, None, tensor)
@@ -72,9 +76,14 @@ class Recorder(private.TorchDispatchMode):
     def overwrite(self, tensor: Tensor, value: Value) -> None:
         """Notes that `value`, which `tensor` now holds, came about by a write to its memory."""
         value.memory.writes.append(value)
-        value.memory.changes.append(self.step)
         self._held[id(tensor)] = value, len(value.memory.writes)
-        self.step.pure = False
+        self._note_change(tensor, value.memory)
+
+    def _note_change(self, tensor: Tensor, memory: Memory) -> None:
+        memory.changes.append(self.step)
+        self.step.writes.add(memory)
+        if memory.external or private.is_subclass(tensor):
+            self.step.pure = False
 
     def mark_escaping(self, tensors: Iterable[Tensor]) -> None:
         self.step.pure = False
@@ -84,19 +93,20 @@ class Recorder(private.TorchDispatchMode):
     def current(self, tensor: Tensor) -> Value:
         """What a tensor holds now, after any writes through its aliases."""
         if id(tensor) not in self._held:
-            memory = self._memories.get(private.storage_key(tensor))
-            aliases = [value for value in self.values if value.memory is memory] if memory else []
-            return self.opaque(tensor, aliases, "opaque" if aliases else "input")
+            aliases = list(self.memory_of(tensor).values)
+            value = self.opaque(tensor, aliases, "opaque" if aliases else "input")
+            value.memory.external |= not aliases
+            return value
         value, seen = self._held[id(tensor)]
         writes = value.memory.writes[seen:]
         if not writes:
             return value
-        if _same_elements(tensor, writes[-1].fake):
+        if _same_elements(value, writes[-1]):
             return self.add("reshape", aten.reshape.default, (writes[-1], list(tensor.shape)), {}, None, tensor)
         view = self._first[id(tensor)]
-        if view.is_view and view.shape == value.shape and view.inputs[0].fake is not tensor:
+        if view.is_view and _geometry(view) == _geometry(value) and view.inputs[0].fake is not tensor:
             base = self.current(view.inputs[0].fake)
-            if base.op is not None and base.shape == view.inputs[0].shape:
+            if base.op is not None and _geometry(base) == _geometry(view.inputs[0]):
                 return self.add(view.name, view.op, (base, *view.args[1:]), view.kwargs, view.part, tensor)
         return self.opaque(tensor, [value, *writes], "partial write")
 
@@ -116,7 +126,7 @@ class Recorder(private.TorchDispatchMode):
             else:
                 value = self.opaque(tensor, pytree.tree_leaves(inputs), private.op_name(op))
             if torch.Tag.inplace_view in op.tags:
-                value.memory.changes.append(self.step)
+                self._note_change(tensor, value.memory)
             else:
                 self.overwrite(tensor, value)
 
@@ -130,15 +140,20 @@ class Recorder(private.TorchDispatchMode):
                 self.add("clone", aten.clone.default, (self.current(same),), {}, None, tensor)
 
 
-def _same_elements(left: Tensor, right: Tensor) -> bool:
+def _geometry(value: Value) -> tuple[object, ...]:
+    return value.shape, value.strides, value.offset
+
+
+def _same_elements(left: Value, right: Value) -> bool:
     """Whether two views of one storage list the same elements in the same order."""
     return _span(left) is not None and _span(left) == _span(right) and left.dtype == right.dtype
 
 
-def _span(tensor: Tensor) -> tuple[Any, Any] | None:
-    count: Any = 1
-    for size, stride in zip(map(size_of, reversed(tensor.shape)), map(size_of, reversed(tensor.stride())), strict=True):
+def _span(value: Value) -> tuple[Size, Size] | None:
+    """The offset and length of a contiguous value."""
+    count: Size = 1
+    for size, stride in zip(reversed(value.shape), reversed(value.strides), strict=True):
         if size != 1 and stride != count:
             return None
         count *= size
-    return size_of(tensor.storage_offset()), count
+    return value.offset, count

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from ..ir.spec import MAX_HEAD_SIZE, MAX_NODES
 from .trace import Value
 
@@ -31,7 +33,13 @@ def another_axis(value: Value | None = None) -> Refusal:
     return Refusal(reason, "attention normalises over the keys: check the softmax's dim", value)
 
 
+def unsupported_dtype(value: Value) -> Refusal:
+    return Refusal(f"it computes in {value.dtype}", "use float16, bfloat16 or float32", value)
+
+
 def unsupported(value: Value) -> Refusal:
+    if value.dtype == torch.float64 or value.dtype.is_complex:
+        return unsupported_dtype(value)
     if "dropout" in value.name or value.name.startswith("bernoulli"):
         return Refusal("dropout is active", "call model.eval(), or set the dropout to zero", value)
     if value.name == "partial write":

@@ -18,6 +18,7 @@ from .axes import Slots
 from .emit import Emitter
 from .lift import RangeCheck
 from .match import Attention, Match
+from .prune import needed_nodes, prune
 from .refusal import Refusal
 from .sizes import Sizes
 from .torch_private import assert_async
@@ -42,18 +43,20 @@ class Splicer:
         self._shared: dict[Hashable, fx.Node] = {}
         self._order = {node: float(step.number) for node, step in trace.steps.items()}
         self._ends: set[Step] = set()
-        self._orphans: list[fx.Node] = []
+        self._moved: dict[fx.Node, fx.Node] = {}  # from a replaced node to the one that took its place
+        graphs = {node.graph for node in trace.steps}
+        self._idle = {graph: set(graph.nodes) - needed_nodes(graph, trace.steps, {}) for graph in graphs}
 
     def splice(self, match: Match, choices: list[Choice]) -> None:
         """Raises `Refusal`, or on a fault anything else, with the graph as it was."""
         end = match.result.value.step
         replaced = [match.result.value, *(view.value for a in match.attentions for view in a.row_outputs)]
-        stale = legality.dependents(replaced, match.region | match.bypassed, end)
+        stale = legality.dependents(self._trace, replaced, match.region | match.bypassed, end)
         inputs = [v for a in match.attentions for v in (*(o.view.value for o in a.operands), *a.slots.tensors)]
         legality.check_replaceable(stale, inputs, match.region, end)
         if end in self._ends:
             raise Refusal("it shares one operator of the graph with another attention")
-        emit = Emitter(self._trace, self._sizes, end, stale, after=end.node)
+        emit = Emitter(self._trace, self._sizes, end, stale, self._moved)
         shared = dict(self._shared)
         try:
             self._emit_results(emit, match, choices, shared)
@@ -63,6 +66,8 @@ class Splicer:
                 for home, _ in value.homes
                 if home.graph is emit.graph and self._later_users(home, end)
             ]
+            if not moves:
+                raise Refusal("its result is not named in the graph", "take the tensor out of the module's tuple")
         except BaseException:
             emit.undo()
             raise
@@ -72,6 +77,8 @@ class Splicer:
             self._redirect(old, new, end)
         for value in stale:
             value.homes = [(emit.known[value], end.number)] if value in emit.known else []
+        for value in replaced:
+            value.replaced = True
         for node in emit.added:
             self._order[node] = end.number
 
@@ -83,7 +90,7 @@ class Splicer:
         new.meta.update({key: old.meta[key] for key in ("example_value", "val") if key in old.meta})
         for user in self._later_users(old, end):
             user.replace_input_with(old, new)
-        self._orphans.append(old)
+        self._moved[old] = new
 
     def _emit_results(
         self, emit: Emitter, match: Match, choices: list[Choice], shared: dict[Hashable, fx.Node]
@@ -104,13 +111,9 @@ class Splicer:
         emit.known[match.result.value] = emit.with_strides_of(total, match.result.value)
 
     def erase_dead_code(self) -> None:
-        """Spares Inductor the tracing. What has side effects stays, for it to remove."""
-        while self._orphans:
-            node = self._orphans.pop()
-            step = self._trace.steps.get(node)
-            if not node.users and self._order.pop(node, None) is not None and (step is None or step.pure):
-                self._orphans += node.all_input_nodes
-                node.graph.erase_node(node)
+        origins = {new: old for old, new in self._moved.items()}
+        for graph in {end.node.graph for end in self._ends}:
+            prune(graph, needed_nodes(graph, self._trace.steps, origins), self._idle[graph])
 
 
 def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict[Hashable, fx.Node]) -> fx.Node:

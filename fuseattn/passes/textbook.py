@@ -29,6 +29,8 @@ def _added_product(a: Arguments) -> Results:
 def _scaled_dot_product(a: Arguments, causal_from_last_key: bool = False) -> Results:
     q, k, v = a["query"], a["key"], a["value"]
     k, v = (t if t.shape[-3] == q.shape[-3] else t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
+    # These kernels add the mask in float32, where float16's lowest number absorbs no score.
+    q, k = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (q, k))
     scores = q @ k.transpose(-2, -1) * (q.shape[-1] ** -0.5 if a["scale"] is None else a["scale"])
     if (mask := a.get("attn_mask", a.get("attn_bias"))) is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask

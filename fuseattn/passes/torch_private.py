@@ -24,6 +24,7 @@ __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "ShapeEnv", "Torch
 outside_modes = _disable_current_modes
 is_subclass = is_traceable_wrapper_subclass
 assert_async = torch.ops.aten._assert_async.msg
+assert_metadata = torch.ops.aten._assert_tensor_metadata.default
 TORCH_ATTENTION_NAMES = (
     "scaled_dot_product",
     "multi_head_attention",
@@ -63,6 +64,10 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         with mode, enable_python_dispatcher():
             yield
+
+
+def is_under_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def storage_key(tensor: Tensor) -> int:

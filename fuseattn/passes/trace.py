@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import networkx as nx
 import sympy
 import torch
 from torch import Tensor, fx
@@ -36,13 +37,18 @@ class Step:
     number: int
     grad_enabled: bool
     needs_grad: bool = False
-    pure: bool = True  # whether the node may be erased once nothing reads it
+    transformed: bool = False  # inside vmap or another transform of torch.func
+    pure: bool = True  # whether the node may be erased once nothing reads its result or what it writes
+    holds: set[Memory] = field(default_factory=set)  # where its results lie
+    writes: set[Memory] = field(default_factory=set)
 
 
 @dataclass(eq=False)
 class Memory:
     """One storage, shared by all its views."""
 
+    external: bool = False  # it outlives the call
+    values: list[Value] = field(default_factory=list)
     writes: list[Value] = field(default_factory=list)
     changes: list[Step] = field(default_factory=list)  # the writes, and changes of a view's shape in place
 
@@ -62,10 +68,12 @@ class Value:
     homes: list[tuple[fx.Node, int]] = field(default_factory=list)  # FX nodes that hold it after a given step
     live: bool = False
     escapes: bool = False  # read by the graph's caller, or by something that the trace cannot see into
+    replaced: bool = False  # a fused operator now gives it, so its producers are not to be followed
 
     def __post_init__(self) -> None:
         self._sizes = tuple(self.fake.shape)
         self._strides = self.fake.stride() if self.fake.layout == torch.strided else (0,) * self.fake.dim()
+        self._offset = self.fake.storage_offset() if self.fake.layout == torch.strided else 0
         self.dtype = self.fake.dtype
         data = self.args[1:] if self.name in _SHAPE_READERS else self.args
         self.inputs = list(dict.fromkeys(x for x in pytree.tree_leaves((data, self.kwargs)) if isinstance(x, Value)))
@@ -80,6 +88,10 @@ class Value:
     @property
     def strides(self) -> tuple[Size, ...]:
         return tuple(map(size_of, self._strides))
+
+    @property
+    def offset(self) -> Size:
+        return size_of(self._offset)
 
     @functools.cached_property
     def named(self) -> dict[str, Any]:
@@ -108,3 +120,8 @@ class Trace:
     shape_env: ShapeEnv | None
     symbols: dict[fx.Graph, dict[sympy.Symbol, tuple[fx.Node, int | None]]]  # a node, and the axis of its shape
     written_inputs: list[int]
+
+    @functools.cached_property
+    def dataflow(self) -> nx.DiGraph:
+        """An edge from each value to each live value that is computed from it."""
+        return nx.DiGraph({value: list(value.live_users()) for value in self.values})

@@ -14,13 +14,17 @@ Rule = Callable[[Indexer, Value, Index], Source | None]
 
 def source_of(indexer: Indexer, value: Value, index: Index) -> Source | None:
     rule = _RULES.get(value.name)
-    if rule is None or value.op is None or not value.inputs or value.inputs[0].dtype != value.dtype:
+    if rule is None or value.op is None or not value.inputs or not _keeps_type(value):
         return None
     return rule(indexer, value, index)
 
 
 def moves_data(value: Value) -> bool:
-    return value.name in _RULES and len(value.inputs) == 1 and value.inputs[0].dtype == value.dtype
+    return value.name in _RULES and len(value.inputs) == 1 and _keeps_type(value)
+
+
+def _keeps_type(value: Value) -> bool:
+    return value.inputs[0].dtype == value.dtype and value.inputs[0].fake.device == value.fake.device
 
 
 def broadcast(index: Index, source: Value) -> Index:

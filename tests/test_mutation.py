@@ -1,0 +1,237 @@
+"""Writes in place, aliases and gradient modes around a site."""
+
+from math import inf
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from support import Recording, qkv, scores
+
+
+def attend(q, k, v):
+    return scores(q, k).softmax(-1) @ v
+
+
+def run_on_copies(program, args):
+    """Holds the results and the inputs afterwards against eager's, and gives each site's reason."""
+    backend = Recording()
+    ours, theirs = ([x.clone() for x in args] for _ in range(2))
+    got, want = torch.compile(program, backend=backend)(*ours), program(*theirs)
+    assert_close((got, ours), (want, theirs), equal_nan=True, check_stride=True, atol=2e-5, rtol=1e-4)
+    return [site.reason for site in backend.sites]
+
+
+def query_written_after_its_use(q, k, v):
+    s = scores(q, k)
+    q.zero_()
+    return s.softmax(-1) @ v
+
+
+def key_written_through_an_alias(q, k, v):
+    row = k[:, :, 2]
+    s = scores(q, k)
+    row += 5
+    return s.softmax(-1) @ v
+
+
+def value_written_before_the_last_copy(q, k, v):
+    out = attend(q, k, v).transpose(1, 2)
+    v.neg_()
+    return out.contiguous()
+
+
+def mask_written_after_its_use(q, k, v):
+    hide = k[..., 0] > 1
+    s = scores(q, k).masked_fill(hide[:, :, None], -inf)
+    hide.logical_not_()
+    return s.softmax(-1) @ v, hide
+
+
+def mask_built_by_parts(q, k, v):
+    bias = torch.zeros(8, 8)
+    corner = bias[:4, 4:]
+    bias += 1
+    corner.fill_(-inf)
+    return (scores(q, k) + bias).softmax(-1) @ v
+
+
+def scores_written_through_a_view(q, k, v):
+    s = scores(q, k)
+    s.view(6, 8, 8).mul_(3)
+    return s.softmax(-1) @ v
+
+
+def key_transposed_in_place(q, k, v):
+    k = k.clone()
+    k.transpose_(2, 3)
+    s = q @ k
+    k.transpose_(2, 3)
+    return s.softmax(-1) @ v + k
+
+
+def written_then_transposed_in_place(q, k, v):
+    square = k[..., :8].clone()
+    turned = square.mT
+    turned += torch.arange(8)
+    turned.transpose_(2, 3)
+    return (scores(q, k) + square).softmax(-1) @ v
+
+
+def result_written_through_a_view(q, k, v):
+    out = attend(q, k, v)
+    flat = out.view(6, -1)
+    flat[:, ::2] = 0
+    return out, flat
+
+
+def cache_written_by_slice(q, k, v):
+    k[:, :, 5:6], v[:, :, 5:6] = q[:, :, :1], q[:, :, 1:2]
+    return attend(q[:, :, :1], k[:, :, :6], v[:, :, :6])
+
+
+def cache_written_by_index(q, k, v):
+    at = torch.tensor([5])
+    k.index_copy_(2, at, q[:, :, :1])
+    v[:, :, at] = q[:, :, 1:2]
+    return scores(q[:, :, :1], k).masked_fill(torch.arange(8) > at, -inf).softmax(-1) @ v
+
+
+def result_stored_in_an_input(q, k, v):
+    q.copy_(attend(q, k, v))
+    return k + 1
+
+
+def unrelated_writes(q, k, v):
+    total = torch.zeros_like(q)
+    first = total[0]
+    first += attend(q, k, v)[1]
+    total.mul_(2)
+    return first
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        query_written_after_its_use,
+        key_written_through_an_alias,
+        value_written_before_the_last_copy,
+        mask_written_after_its_use,
+        mask_built_by_parts,
+        scores_written_through_a_view,
+        key_transposed_in_place,
+        written_then_transposed_in_place,
+        result_written_through_a_view,
+        cache_written_by_slice,
+        cache_written_by_index,
+        result_stored_in_an_input,
+        unrelated_writes,
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_writes_that_fuse(program, mode):
+    with mode():
+        assert run_on_copies(program, qkv(8)) == [None]
+
+
+def test_a_result_that_is_written_before_the_next_site_reads_it():
+    def program(q, k, v):
+        out = attend(q, k, v)
+        out[:, :, 0] = 1
+        return attend(out, k, out)
+
+    assert run_on_copies(program, qkv(8)) == [None, None]
+
+
+def weights_stored_in_an_input(q, k, v):
+    weights = scores(q, k).softmax(-1)
+    q[..., :8] = weights
+    return weights @ v
+
+
+def part_of_the_scores_written(q, k, v):
+    s = scores(q, k)
+    s[:, :, 1:3, ::2] = s[:, :, 4:6, 1::2]
+    return s.softmax(-1) @ v
+
+
+def statistic_added_to_an_input(q, k, v):
+    s = scores(q, k)
+    q.add_(s.logsumexp(-1, keepdim=True))
+    out = s.softmax(-1) @ v
+    q.mul_(2)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("program", "because"),
+    [
+        (weights_stored_in_an_input, "the weights are"),
+        (part_of_the_scores_written, "written in place"),
+        (statistic_added_to_an_input, "in place"),
+    ],
+)
+def test_writes_that_are_declined(program, because):
+    (reason,) = run_on_copies(program, qkv(8))
+    assert because in reason
+
+
+def train(program):
+    """Holds the gradients against eager's, and gives each site's reason."""
+    backend, args = Recording(), [x.requires_grad_() for x in qkv(8)]
+    got, want = torch.compile(program, backend=backend)(*args), program(*args)
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(out.square().sum(), args, materialize_grads=True) for out in (got, want)))
+    return [site.reason for site in backend.sites]
+
+
+def frozen_weights(q, k, v):
+    with torch.no_grad():
+        weights = scores(q, k).softmax(-1)
+    return weights @ v
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        attend,
+        frozen_weights,
+        lambda q, k, v: (scores(q.detach(), k.detach()) + q[..., :1]).softmax(-1) @ v.detach(),
+        lambda q, k, v: checkpoint(attend, q, k, v, use_reentrant=False),
+        lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v),
+    ],
+)
+def test_a_site_that_needs_gradients_is_declined_and_trains(program):
+    assert train(program) == ["it needs gradients"]
+
+
+def detached(q, k, v):
+    return attend(q.detach(), k.detach(), v.detach()) * q
+
+
+def teacher(q, k, v):
+    with torch.no_grad():
+        out = attend(q, k, v)
+    return out.transpose(1, 2).contiguous().transpose(1, 2) * q
+
+
+@pytest.mark.parametrize("program", [detached, teacher])
+@pytest.mark.filterwarnings("error:.*autograd kernel was not registered")
+def test_a_frozen_site_fuses_inside_a_training_graph(program):
+    assert train(program) == [None]
+
+
+def test_a_checkpointed_site_fuses_without_gradients():
+    assert run_on_copies(lambda *args: checkpoint(attend, *args, use_reentrant=False), qkv(8)) == [None]
+
+
+def test_autocast_that_ends_inside_the_site():
+    def program(q, k, v):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            s = scores(q, k)
+        return s.float().softmax(-1) @ v
+
+    backend, args = Recording(), qkv(8)
+    assert_close(torch.compile(program, backend=backend)(*args), program(*args), atol=0.03, rtol=0)
+    assert [site.fused for site in backend.sites] == [True]
