@@ -6,7 +6,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from torch import fx
+from torch import SymInt, Tensor, fx
 
 from . import ops  # noqa: F401  (registers the operators)
 from .errors import DeclinedError
@@ -57,4 +57,9 @@ def _graph_inputs(module: fx.GraphModule, example_inputs: Sequence[Any]) -> list
     inputs = list(example_inputs) if len(example_inputs) == len(placeholders) else pytree.tree_leaves(example_inputs)
     if len(inputs) != len(placeholders):
         raise ValueError(f"the graph takes {len(placeholders)} inputs, but {len(inputs)} examples were given")
-    return inputs
+    traced = [node.meta.get("val", example) for node, example in zip(placeholders, inputs, strict=True)]
+    return traced if any(map(_is_symbolic, traced)) else inputs
+
+
+def _is_symbolic(value: Any) -> bool:
+    return any(isinstance(size, SymInt) for size in (value.shape if isinstance(value, Tensor) else [value]))

@@ -101,9 +101,7 @@ class Lowering:
     def _number(self, size: Size) -> Expr:
         if isinstance(size, int):
             return const(size)
-        if not self._sizes.assume_at_most(size, INDEX_LIMIT - 1) or not self._sizes.assume_at_most(
-            1 - INDEX_LIMIT, size
-        ):
+        if not self._sizes.is_small(size, INDEX_LIMIT):
             raise Refusal(f"a symbolic integer is beyond {INDEX_LIMIT}", "mark it static")
         return scalar(self.slots.scalar(size), positive=self._sizes.at_most(1, size))
 

@@ -83,7 +83,7 @@ class Emitter:
     def _existing(self, value: Value) -> fx.Node | None:
         homes = [(node, since) for node, since in value.homes if node.graph is self.graph and since <= self.end.number]
         if not homes:
-            return None
+            return self._attribute(value) or self._before_reshape(value)
         node, since = homes[0]
         while node in self._moved:
             node = self._moved[node]
@@ -94,6 +94,22 @@ class Emitter:
             return None
         with self.graph.inserting_before(writers[0].node):  # the site read it before this write
             return self._adopt(self.graph.call_function(aten.clone.default, (node,)))
+
+    def _attribute(self, value: Value) -> fx.Node | None:
+        path = self._trace.attributes.get((self.graph, value))
+        if path is None or value.memory.changes:
+            return None
+        with self.graph.inserting_after(self._last):
+            self._last = self.graph.get_attr(path)
+        return self._adopt(self._last)
+
+    def _before_reshape(self, value: Value) -> fx.Node | None:
+        """`linear` and `matmul` name only a view of their product, which must not be computed twice."""
+        for user in value.users:
+            named = user.name in ("view", "_unsafe_view") and user.dtype == value.dtype and user.homes
+            if named and user not in self._stale and (node := self._existing(user)):
+                return self.call(aten.reshape.default, node, self.shape(value.shape))
+        return None
 
     def _replayed(self, value: Value) -> fx.Node:
         """For a value that lies inside one FX node, such as the projections of `nn.MultiheadAttention`."""

@@ -26,8 +26,8 @@ def statistics_read_outside(
 ) -> dict[View, Expr]:
     """The reductions of the row that other code reads, such as a log-sum-exp. Any other use of the scores is refused.
 
-    Elementwise operators on the way to such a reduction join `region`. Uses by the `shared` values are left to the other
-    sites that they belong to.
+    Elementwise operators on the way to such a reduction join `region`. Uses by the `shared` values are left to their
+    own sites.
     """
     indices: dict[Value, Index] = {}
     for (value, index), lifted in lifter.lifted.items():

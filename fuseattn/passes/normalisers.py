@@ -36,7 +36,7 @@ _NEXT_LOWEST = _LOWEST * (1 - 2**-24)
 def is_reduction(value: Value) -> bool:
     if value.name == "max":
         return "other" not in value.named
-    return value.name in (*_WHOLE_ROW, "amax", "sum", "logsumexp")
+    return value.name in (*_WHOLE_ROW, "amax", "sum", "logsumexp", "any", "all")
 
 
 def reduced_axis(value: Value) -> int:
@@ -64,7 +64,9 @@ def lift_reduction(lifter: Lifter, value: Value, index: Index) -> Expr:
     if any(variable.is_key for variable in variables_in(replaced(index, axis))):
         raise refusal.another_axis(value)
     body, extras = _row(lifter, value, index, axis)
-    if not body.dtype.is_float:
+    if value.name in ("any", "all") and body.dtype is DType.BOOL and not extras:
+        return _is_empty(body) if value.name == "all" else negate(_is_empty(negate(body)))
+    if not body.dtype.is_float or value.name in ("any", "all"):
         raise Unsupported
     if value.name in ("amax", "max", "sum"):
         return _total("key_sum" if value.name == "sum" else "key_max", body, extras)
@@ -82,6 +84,13 @@ def lift_reduction(lifter: Lifter, value: Value, index: Index) -> Expr:
     return apply(
         "mul", weight, where(apply("eq", total, 0.0), 0.0, inverse) if value.name == "_safe_softmax" else inverse
     )
+
+
+def _is_empty(hidden: Expr) -> Expr:
+    """`(scores == -inf).all(-1)`, which the row's maximum tells."""
+    if hidden.op != "eq" or hidden.args[1] is not const(-math.inf):
+        raise Unsupported
+    return apply("eq", _over_keys("key_max", hidden.args[0]), -math.inf)
 
 
 def _shifted_exp(x: Expr, peak: Expr) -> Expr:

@@ -23,7 +23,7 @@ _DESCRIPTIONS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.
 def probe(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
     mode, fakes = private.fakify(inputs)
     recorder = Recorder()
-    trace = Trace(recorder.values, {}, mode.shape_env, {}, [])
+    trace = Trace(recorder.values, {}, mode.shape_env)
     with private.faking(mode), _keeping_shapes(tensors_in(fakes)), recorder:
         results = _Probe(module, recorder, trace).run(*fakes, enable_io_processing=False)
         recorder.mark_escaping(tensors_in(results))
@@ -77,6 +77,23 @@ class _Probe(fx.Interpreter):
         self.extra_traceback = False
         self._recorder, self._trace = recorder, trace
         self._symbols = trace.symbols.setdefault(module.graph, {})
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        found = super().get_attr(target, args, kwargs)
+        return self._fake_state(target, found) if isinstance(found, Tensor) else found
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        module = self.fetch_attr(target)
+        state = (*module.named_parameters(), *module.named_buffers())
+        fakes = {name: self._fake_state(f"{target}.{name}", tensor) for name, tensor in state}
+        return torch.func.functional_call(module, fakes, tuple(args), dict(kwargs))
+
+    def _fake_state(self, path: str, tensor: Tensor) -> Tensor:
+        """An operator that is given only real tensors would really run, and might write to them."""
+        fake = private.fake_twin(tensor)
+        if not (value := self._recorder.current(fake)).memory.changes:
+            self._trace.attributes[self.graph, value] = path
+        return fake
 
     def run_node(self, node: fx.Node) -> Any:
         recorder = self._recorder

@@ -31,9 +31,14 @@ def quotient(top: Size, bottom: Size) -> Size | None:
     return plain(ratio) if sympy.fraction(sympy.together(ratio))[1] == 1 else None
 
 
+def _undecided() -> Refusal:
+    return Refusal("its indexing depends on a dynamic size", "export that size as static, or narrow its range")
+
+
 class Sizes:
     def __init__(self, shape_env: private.ShapeEnv | None) -> None:
         self._env = shape_env
+        self._may_guard = private.guards_are_checked()
 
     def example(self, size: Size) -> int:
         """The size in the call that is being compiled."""
@@ -58,16 +63,35 @@ class Sizes:
         return room >= 0 if isinstance(room, int) else self._proven(sympy.Ge(room, 0))
 
     def assume_at_most(self, left: Size, right: Size) -> bool:
-        """Whether `left <= right` holds now. If so, the graph is compiled again should it cease to."""
+        """Whether `left <= right` holds now. If so, the graph is compiled again should it cease to.
+
+        An exported graph is never compiled again, so there it must be certain.
+        """
         if self.at_most(left, right):
             return True
-        if self.example(left) > self.example(right):
+        if not self._may_guard or self.example(left) > self.example(right):
             return False
         assert self._env is not None
         return bool(self._env.evaluate_expr(sympy.Le(left, right)))
 
+    def is_at_most(self, left: Size, right: Size) -> bool:
+        """As `assume_at_most`, but the caller relies on a negative answer too."""
+        if self.assume_at_most(left, right):
+            return True
+        if self.assume_at_most(right + 1, left):
+            return False
+        raise _undecided()
+
+    def is_small(self, size: Size, limit: int) -> bool:
+        """Whether a size is within a limit that is so wide that an exported graph may take it on trust."""
+        if not self._may_guard:
+            return abs(self.example(size)) < limit
+        return self.assume_at_most(size, limit - 1) and self.assume_at_most(1 - limit, size)
+
     def specialise(self, size: Size) -> None:
         """Pins every symbol of a size to its present value."""
+        if not self._may_guard:
+            raise _undecided()
         for symbol in () if isinstance(size, int) else sorted(size.free_symbols, key=str):
             assert self._env is not None
             self._env.evaluate_expr(sympy.Eq(symbol, self.example(symbol)))

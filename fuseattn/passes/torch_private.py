@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -49,6 +51,19 @@ def fakify(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
     return mode, [twin(value) for value in inputs]
 
 
+def fake_twin(tensor: Tensor) -> Tensor:
+    """Of a parameter or a buffer, while `faking`."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    assert mode is not None
+    with outside_modes():
+        return tensor if isinstance(tensor, FakeTensor) else mode.from_tensor(tensor, static_shapes=True)
+
+
+def guards_are_checked() -> bool:
+    """Whether Dynamo is compiling, and will compile again when an assumption about a size fails."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 @contextlib.contextmanager
 def faking(mode: FakeTensorMode) -> Iterator[None]:
     """Runs operators on fake tensors, and undoes what a graph may leave changed."""
@@ -62,6 +77,8 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+            if not guards_are_checked():
+                stack.enter_context(mode.shape_env.suppress_guards())
         with mode, enable_python_dispatcher():
             yield
 
@@ -104,7 +121,18 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
 
 
 def symbolic_expression(number: torch.SymInt) -> sympy.Expr:
-    return number.node.expr
+    return _without_exact_divisions(number.node.expr)
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_exact_divisions(expr: sympy.Expr) -> sympy.Expr:
+    """torch leaves `s**2 // s` as it is."""
+
+    def divided(top: sympy.Expr, bottom: sympy.Expr) -> sympy.Expr:
+        ratio = sympy.cancel(top / bottom) if top.is_polynomial() and bottom.is_polynomial() else None
+        return ratio if ratio is not None and sympy.denom(sympy.together(ratio)) == 1 else FloorDiv(top, bottom)
+
+    return expr.replace(FloorDiv, divided)
 
 
 def size_hint(shape_env: ShapeEnv, expr: sympy.Basic) -> sympy.Basic:

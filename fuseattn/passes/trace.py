@@ -118,8 +118,10 @@ class Trace:
     values: list[Value]
     steps: dict[fx.Node, Step]
     shape_env: ShapeEnv | None
-    symbols: dict[fx.Graph, dict[sympy.Symbol, tuple[fx.Node, int | None]]]  # a node, and the axis of its shape
-    written_inputs: list[int]
+    # A node that gives each symbol, and which axis of its shape does.
+    symbols: dict[fx.Graph, dict[sympy.Symbol, tuple[fx.Node, int | None]]] = field(default_factory=dict)
+    attributes: dict[tuple[fx.Graph, Value], str] = field(default_factory=dict)  # the paths of parameters and buffers
+    written_inputs: list[int] = field(default_factory=list)
 
     @functools.cached_property
     def dataflow(self) -> nx.DiGraph:

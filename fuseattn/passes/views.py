@@ -58,13 +58,9 @@ def _permuted(_: Indexer, value: Value, index: Index) -> Source:
 def _from_start(indexer: Indexer, at: Any, size: Size) -> Size:
     """A bound that may count from the end, as a position."""
     start = size_of(at or 0)
-    if indexer.sizes.assume_at_most(0, start):
+    if indexer.sizes.is_at_most(0, start):
         return start
-    indexer.sizes.assume_at_most(start, -1)
-    if indexer.sizes.assume_at_most(-start, size):
-        return start + size
-    indexer.sizes.assume_at_most(size, -start)
-    return 0
+    return start + size if indexer.sizes.is_at_most(-start, size) else 0
 
 
 def _sliced(indexer: Indexer, value: Value, index: Index) -> Source:

@@ -1,0 +1,82 @@
+"""A spec survives printing and parsing, and the parser raises nothing but SpecError."""
+
+import contextlib
+from itertools import product
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fuseattn.ir.build import apply, cast, where
+from fuseattn.ir.dtypes import DType
+from fuseattn.ir.expr import ROW_MAX, ROW_SUM, SCORE, WEIGHTED, const, index, load, scalar
+from fuseattn.ir.masks import find_mask
+from fuseattn.ir.spec import VARIANTS, Spec, SpecError
+from fuseattn.ir.table import OPS
+from fuseattn.ir.text import mask_text, parse_mask, parse_spec, spec_text
+
+quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+FLOATS = [dtype for dtype in DType if dtype.is_float]
+
+
+@st.composite
+def specs(draw):
+    """Applies random rows of the table to what was built so far."""
+    pools = {
+        "f": [SCORE, const(draw(st.floats(width=32))), const(-float("inf"))],
+        "i": [index("query", 70), index("key"), scalar(0, draw(st.booleans())), const(draw(st.integers(-(2**63), 99)))],
+        "b": [load(0, DType.BOOL, [index("batch", 2), index("key")])],
+    }
+    pools["f"].append(load(1, draw(st.sampled_from(FLOATS)), []))
+    for row in draw(st.lists(st.sampled_from([row for name, row in OPS.items() if name != "cast"]), max_size=15)):
+        kinds = row.takes.replace("n", draw(st.sampled_from("fi")))
+        expr = apply(row.name, *(draw(st.sampled_from(pools[kind][::-1])) for kind in kinds))
+        expr = cast(expr, draw(st.sampled_from([expr.dtype, expr.dtype, *DType])))
+        pools["f" if expr.dtype.is_float else "i" if expr.dtype.is_int else "b"].append(expr)
+    score = where(pools["b"][-1], apply("add", SCORE, pools["f"][-1]), draw(st.sampled_from(pools["f"])))
+    rows = (apply("add", ROW_MAX, apply("log", ROW_SUM)),) * draw(st.integers(0, 2))
+    layout, variant = tuple(draw(st.permutations(range(5)))), draw(st.sampled_from([None, *VARIANTS]))
+    return Spec(score, apply("div", WEIGHTED, ROW_SUM), draw(st.sampled_from(FLOATS)), layout, rows, variant)
+
+
+@quick
+@given(specs())
+def test_a_spec_survives_printing_and_parsing(spec):
+    assert parse_spec(spec_text(spec)) == spec
+
+
+WORDS = [
+    *(";", "=", "v0", "v1", "v9", "score", "weighted", "mask", "output", "dtype", "layout", "variant", "True", "nan"),
+    *("-inf", "1e+999", "0", "-1", "0.0", "²", "key<0", "key<1", "9" * 19, "size0", "int999"),
+    *("tensor0.f32", "tensor0.bool", "load.f32", "const.f32", "score.f32"),
+    *(f"{name}.{dtype.value}" for name in OPS for dtype in (DType.BOOL, DType.INT32, DType.FLOAT16)),
+]
+
+
+def parse_or_refuse(text):
+    for parse in (parse_spec, parse_mask):
+        with contextlib.suppress(SpecError):
+            parse(text)
+
+
+@quick
+@given(specs(), st.data())
+def test_a_damaged_text(spec, data):
+    words = data.draw(st.sampled_from([spec_text(spec), mask_text(find_mask(spec.score))])).split(" ")
+    for _ in range(data.draw(st.integers(1, 3))):
+        at = data.draw(st.integers(0, len(words) - 1))
+        words[at] = data.draw(st.sampled_from(WORDS) | st.text(max_size=4)) + ";" * words[at].endswith(";")
+    parse_or_refuse(" ".join(words))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_every_operation_on_extreme_constants(name):
+    floats, integers = ["nan", "inf", "-inf", "0.0", "-1.0", "1e+38", "score"], ["0", "-1", str(2**63 - 1), "key"]
+    for dtype, pair in product(DType, [*product(floats, repeat=2), *product(integers, repeat=2)]):
+        parse_or_refuse(f"v0 = {name}.{dtype.value} {' '.join(['True', *pair][-len(OPS[name].takes) :])}")
+
+
+@quick
+@given(st.text())
+def test_any_text(text):
+    parse_or_refuse(text)
