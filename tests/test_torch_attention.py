@@ -90,7 +90,7 @@ CALLS = {
     "weights dropped": lambda m, x, y, future, padding: m(x, x, x, attn_mask=future)[0],
     "padding": lambda m, x, y, future, padding: m(x, x, x, padding, need_weights=False)[0],
     "both masks": lambda m, x, y, future, padding: m(x, x, x, padding, False, future)[0],
-    "empty rows": lambda m, x, y, future, padding: m(x, x, x, padding.flip(1), False, future)[0],
+    "empty rows": lambda m, x, y, future, padding: m(x, y, y, padding.flip(1), False, future)[0],
     "causal": lambda m, x, y, future, padding: m(x, y, y, None, False, future, is_causal=True)[0],
     "bias for each head": lambda m, x, y, future, padding: m(x, x, x, attn_mask=y[..., :7].repeat(2, 1, 1))[0],
     "unbatched": lambda m, x, y, future, padding: m(x[0], y[0], y[1], padding[1])[0],
