@@ -63,6 +63,32 @@ def scores_written_through_a_view(q, k, v):
     return s.softmax(-1) @ v
 
 
+def scores_filled_by_slices(q, k, v):
+    s = scores(q, k)
+    s[..., :3] = -inf
+    s[0, :, -1] = 2
+    return s.softmax(-1) @ v
+
+
+def bias_added_to_a_corner(q, k, v):
+    s = scores(q, k)
+    s[:, :, 1:, 2:] += q[0, :, 1:, :6].flatten(1).roll(5, 1).view(3, 7, 6)
+    return s.softmax(-1) @ v
+
+
+def last_keys_masked_in_place(q, k, v):
+    s = scores(q, k)
+    s[..., -4:].masked_fill_(q[..., :4] > 0, -inf)
+    return s.softmax(-1) @ v
+
+
+def mask_filled_block_by_block(q, k, v):
+    bias = torch.zeros(8, 8)
+    for n in range(40):
+        bias[n % 7 : n % 7 + 2, n % 5 :] += n / 10
+    return (scores(q, k) + bias).softmax(-1) @ v
+
+
 def key_transposed_in_place(q, k, v):
     k = k.clone()
     k.transpose_(2, 3)
@@ -120,6 +146,10 @@ def unrelated_writes(q, k, v):
         mask_written_after_its_use,
         mask_built_by_parts,
         scores_written_through_a_view,
+        scores_filled_by_slices,
+        bias_added_to_a_corner,
+        last_keys_masked_in_place,
+        mask_filled_block_by_block,
         key_transposed_in_place,
         written_then_transposed_in_place,
         result_written_through_a_view,

@@ -20,6 +20,11 @@ def with_sink(s, axis):
     return torch.cat([torch.ones_like(s.narrow(axis, 0, 1)), s], axis).softmax(axis).narrow(axis, 1, s.size(axis))
 
 
+def with_corner_shifted(s, amount):
+    s[:, :, 1:, :-1] += amount[:, :, :-1, 1:]
+    return s
+
+
 MATMULS = {
     "matmul": lambda a, b: a @ b,
     "transposed": lambda a, b: (b.mT @ a.mT).mT,
@@ -53,6 +58,7 @@ MODIFIERS = {
     "nudged": lambda s, hide: s - hide * 2.0,
     "capped": lambda s, hide: (s * 0.5).tanh() * 3,
     "in place": lambda s, hide: s.clone().mul_(-0.5).masked_fill_(hide, -inf),
+    "corner": lambda s, hide: with_corner_shifted(s.clone(), hide.expand(s.shape)),
     "reversed rows": lambda s, hide: s.flip(2).masked_fill(hide, 0.5).flip(2),
 }
 NEAR_MISSES = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import assert_fuses, positions, qkv, scores
+from support import Recording, assert_fuses, positions, qkv, scores
 
 
 def future(q, k):
@@ -302,6 +302,32 @@ def test_a_float32_scalar_tensor_is_not_narrowed_before_it_multiplies(dtype):
         return (scores(q, k) + hide.to(q.dtype) * penalty).softmax(-1) @ v
 
     assert_fuses(program, *qkv(9, dtype=dtype), torch.arange(9) > 5, torch.tensor(-1e9))
+
+
+ROUNDINGS = {
+    "a bias after the mask is absorbed": (torch.float16, lambda s: s + torch.arange(9, dtype=s.dtype)),
+    "a scale overflows float16": (torch.float16, lambda s: s * 2),
+    "two scales overflow on the way": (torch.float32, lambda s: s * 2 * 0.25),
+}
+
+
+@pytest.mark.parametrize(("dtype", "after"), ROUNDINGS.values(), ids=ROUNDINGS)
+def test_a_row_of_the_lowest_number_is_rounded_as_in_eager(dtype, after):
+    def program(q, k, v):
+        return after(scores(q, k).masked_fill(q[..., :1] > 0, lowest(q))).softmax(-1) @ v
+
+    args, backend = qkv(9, dtype=dtype), Recording()
+    got = torch.compile(program, backend=backend)(*args)
+    torch.testing.assert_close(got, program(*args), equal_nan=True, atol=0.03, rtol=0)
+    assert backend.calls("attention")
+
+
+def test_operands_that_are_rounded_and_widened_again_stay_rounded():
+    assert_fuses(lambda q, k, v: scores(q, k.bfloat16().to(k.dtype)).softmax(-1) @ v.half().to(v.dtype), *qkv(9))
+
+
+def test_extreme_scales_stay_where_they_are():
+    assert_fuses(lambda q, k, v: ((q * 1e-25) @ (k * 1e-25).mT * 1e25 * 1e25).softmax(-1) @ v, *qkv(9))
 
 
 def test_narrow_weights_leave_wide_values_their_precision():

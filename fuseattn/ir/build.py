@@ -158,11 +158,23 @@ def _mul(dtype: DType, left: Expr, right: Expr) -> Expr | None:
         return left
     if right.is_const and dtype.is_int:
         return summed(*_combine((left, right.value)))
-    if right.is_const and "score" in left.reads and left.op == "mul" and left.args[1].is_const:
-        return apply("mul", left.args[0], left.args[1].value * right.value, dtype=dtype)
+    if right.is_const and _is_scaled_score(left) and is_moderate(factor := left.args[1].value * right.value):
+        return apply("mul", left.args[0], factor, dtype=dtype)
     if _is_indicator(left) and _is_indicator(right):
         return where(all_of(left.args[0], right.args[0]), *left.args[1:])
     return None
+
+
+def is_moderate(factor: float) -> bool:
+    """Whether a scale can move past other operations with no overflow or underflow."""
+    return 2.0**-30 < abs(factor) < 2.0**30
+
+
+def _is_scaled_score(expr: Expr) -> bool:
+    """A dot product or a bounded function of one, times a constant. A masked score might overflow on the way."""
+    if expr.op != "mul" or "score" not in expr.reads or not expr.args[1].is_const:
+        return False
+    return not expr.args[0].args or is_moderate(max(map(abs, expr.args[0].bounds)))
 
 
 def _is_indicator(expr: Expr) -> bool:

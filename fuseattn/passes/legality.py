@@ -107,7 +107,7 @@ def check_replaceable(stale: Collection[Value], inputs: Iterable[Value], region:
             value in value.memory.writes and value.memory.values[0] not in stale and value not in region
         )
         if overwrites_another or any(value.step.number < step.number <= end.number for step in value.memory.changes):
-            raise Refusal("a statistic of the scores is changed in place", "use the out-of-place operator", value)
+            raise Refusal("its result or a statistic of its scores is written in place", "use a new tensor", value)
     steps = {value.step for value in (*region, *stale)}
     if any(step.node.graph is not end.node.graph for step in steps):
         raise Refusal("it crosses the boundary of a subgraph", "checkpoint the whole attention, not a part")

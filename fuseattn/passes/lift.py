@@ -13,7 +13,7 @@ import torch
 
 from ..ir.build import all_of, apply, cast, where
 from ..ir.dtypes import DType
-from ..ir.expr import Expr, const, load, node, walk
+from ..ir.expr import FALSE, TRUE, Expr, const, load, node, walk
 from ..ir.table import OPS
 from . import normalisers, pointwise, refusal, views
 from .constants import uniform_number
@@ -26,6 +26,7 @@ from .views import broadcast, replaced
 _MAX_DEPTH = 80  # of the producers followed for a mask or bias, which keeps the recursion inside Python's limit
 _MAX_VECTOR_DEPTH = 24  # keeps the analysis linear: a vector's producers may reach back through every layer
 _MAX_VECTOR_NODES = 12
+_MAX_PATCHWORK_NODES = 40  # a mask that is filled block by block is loaded instead
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Lifter:
         self.lifted: dict[tuple[Value, Index], Expr] = {}
         self.checks: list[RangeCheck] = []
         self.softmax_index: Index = ()  # where the scores were read for their normalisation
-        self._depth = self._vector_depth = 0
+        self._depth = self._vector_depth = self._windows = 0
 
     def lift(self, value: Value, index: Index) -> Expr:
         if (value, index) not in self.lifted:
@@ -89,13 +90,21 @@ class Lifter:
         dtype = DType.FLOAT32 if value.dtype == torch.float64 else dtype_of(value.dtype)
         if (number := uniform_number(value)) is not None:
             return const(number, dtype)
-        return load(value, dtype, map(self.indexer.expr, index))
+        return load(value, dtype, map(self._coordinate, index, value.shape))
+
+    def _coordinate(self, position: Position, size: Size) -> Expr:
+        expr = self.indexer.expr(position)
+        if self._windows and not self.indexer.within(position, 0, size):
+            return _clamp(expr, self.indexer.expr(Position(offset=size)))
+        return expr
 
     def _follow(self, value: Value, index: Index) -> Expr:
         if source := views.source_of(self.indexer, value, index):
             return self.lift(*source)
         if value.name == "constant" and value.args:
             return self.number(value.args[0], value)
+        if value.name == "partial write" and value.kwargs["window"]:
+            return self._partly_written(value, index)
         if value.op is None:
             raise Unsupported
         if value in self.interior and normalisers.is_reduction(value):
@@ -107,6 +116,33 @@ class Lifter:
         if pointwise.is_pointwise(value):
             return pointwise.translate(value, lambda argument: self.argument(argument, index))
         raise Unsupported
+
+    def _partly_written(self, value: Value, index: Index) -> Expr:
+        """`x[a:b] += y`. The part is followed beyond its edges, so that it reads the same scores as the whole."""
+        (whole, part), inside, at = value.args, TRUE, index
+        for cut in (cut for cut in value.kwargs["window"].cuts if cut.name != "alias"):
+            if cut.named.get("step", 1) != 1:
+                raise Unsupported
+            axis, selects = cut.named["dim"] % len(at), cut.name == "select"
+            start = views.from_start(
+                self.indexer, cut.named["index" if selects else "start"], cut.inputs[0].shape[axis]
+            )
+            position, length = at[axis] + -start, 1 if selects else cut.shape[axis]
+            if not self.indexer.within(position, 0, length):
+                here, end = self.indexer.expr(position), self.indexer.expr(Position(offset=length))
+                inside = all_of(inside, apply("le", 0, here), apply("lt", here, end))
+            at = replaced(at, axis, *([] if selects else [position]))
+        if inside is FALSE or 0 in part.shape:
+            return self.lift(whole, index)
+        self._windows += 1
+        try:
+            written = self.lift(part, at)
+        finally:
+            self._windows -= 1
+        result = where(inside, written, self.lift(whole, index))
+        if value not in self.interior and len(walk(result)) > _MAX_PATCHWORK_NODES:
+            raise Unsupported
+        return result
 
     def argument(self, argument: Any, index: Index) -> Expr:
         if isinstance(argument, Value):
@@ -309,4 +345,5 @@ _RULES: dict[str, Callable[[Lifter, Value, Index], Expr]] = {
 
 
 def can_follow(value: Value) -> bool:
-    return views.moves_data(value) or value.name in GATHERS or value.name in _RULES or pointwise.is_pointwise(value)
+    has_rule = value.name in GATHERS or value.name in _RULES or value.name == "partial write"
+    return has_rule or views.moves_data(value) or pointwise.is_pointwise(value)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 
+from ..ir.build import is_moderate
 from . import refusal
 from .index import Index, Indexer, Variable, variables_in
 from .lift import GATHERS, Lifter
@@ -97,13 +97,15 @@ def _step_back(indexer: Indexer, state: Operand, index: Index) -> tuple[Operand,
     source = source_of(indexer, value, index) or _gathered_from(indexer, value, index)
     if value.name == "_to_copy" and value.inputs[0].fake.device == value.fake.device:
         before = value.inputs[0].dtype
-        if before in FLOATS and {before, state.dtype} != {torch.float16, torch.bfloat16}:
+        was_widened = any(later.dtype != state.dtype for later in state.bypassed)
+        keeps_rounding = before.itemsize < state.dtype.itemsize or before == state.dtype or not was_widened
+        if before in FLOATS and keeps_rounding and {before, state.dtype} != {torch.float16, torch.bfloat16}:
             source = value.inputs[0], index
             state = replace(state, dtype=min(before, state.dtype, key=lambda dtype: dtype.itemsize))
     elif value.name in ("mul", "div") and value.dtype == state.dtype:  # or the unscaled value might overflow its cast
         source, factor = _unscaled(indexer, value, index)
         state = replace(state, scale=state.scale * factor)
-    if source is None:
+    if source is None or not is_moderate(state.scale):
         return None
     return replace(state, view=View(source[0], ()), bypassed=(*state.bypassed, value)), source[1]
 
@@ -128,7 +130,7 @@ def _unscaled(indexer: Indexer, value: Value, index: Index) -> tuple[tuple[Value
                     number = Lifter(indexer).argument(other, index)
                 except Unsupported:
                     continue
-                if number.is_const and number.value and math.isfinite(number.value):
+                if number.is_const and is_moderate(number.value):
                     factor = number.value if value.name == "mul" else 1 / number.value
                     return (tensor, broadcast(index, tensor)), factor
     return None, 1.0

@@ -57,6 +57,11 @@ def _may_mask(expr: Expr) -> bool:
     return "score" not in expr.reads and expr.dtype.is_float and max(map(abs, expr.bounds)) > _LARGE
 
 
+def _holds_finite_mask(score: Expr) -> bool:
+    masks = (x for x in walk(score) if _may_mask(x) and x.bounds[1] != -math.inf)
+    return "score" in score.reads and "normalised" not in score.reads and any(masks)
+
+
 class _Operation:
     def __init__(self, value: Value, lift: Lift) -> None:
         self.value, self.named, self._lift = value, value.named, lift
@@ -114,7 +119,8 @@ class _Operation:
             raise Unsupported
         dtype = self.dtype if self.dtype.is_float else None
         # finfo.min absorbs a float16 score only by rounding. Wider exponents absorb it in float32 as well.
-        absorbs = dtype is DType.FLOAT16 and name in ("add", "sub") and any(map(_may_mask, args))
+        adds_mask = name in ("add", "sub") and any(map(_may_mask, args))
+        absorbs = dtype is DType.FLOAT16 and (adds_mask or any(map(_holds_finite_mask, args)))
         if any("score" in arg.reads for arg in args) and not absorbs:
             dtype = DType.FLOAT32
         return apply(name, *args, dtype=dtype)
@@ -229,10 +235,8 @@ def _to_copy(op: _Operation) -> Expr:
     if source.fake.device != op.value.fake.device and "load" in expr.reads:
         raise Unsupported
     # A float32 mask's finfo.min becomes -inf in 16 bits.
-    narrows = op.dtype.is_half and source.dtype != op.value.dtype and "normalised" not in expr.reads
-    if narrows and "score" in expr.reads and any(_may_mask(x) and x.bounds[1] != -math.inf for x in walk(expr)):
-        return cast(expr, op.dtype)
-    return expr
+    narrows = op.dtype.is_half and source.dtype != op.value.dtype
+    return cast(expr, op.dtype) if narrows and _holds_finite_mask(expr) else expr
 
 
 def _shift(op: _Operation) -> Expr:

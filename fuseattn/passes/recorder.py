@@ -11,7 +11,7 @@ from torch import Tensor
 from . import torch_private as private
 from .textbook import SPELLED_OUT
 from .torch_private import OpOverload, pytree
-from .trace import Memory, Size, Step, Value
+from .trace import Memory, Size, Step, Value, Window
 
 aten = torch.ops.aten
 _QUERIES = ("prim::", "sym_", "is_contiguous", "is_strides_like", "is_non_overlapping", "is_same_size", "dim", "size",
@@ -108,7 +108,18 @@ class Recorder(private.TorchDispatchMode):
             base = self.current(view.inputs[0].fake)
             if base.op is not None and _geometry(base) == _geometry(view.inputs[0]):
                 return self.add(view.name, view.op, (base, *view.args[1:]), view.kwargs, view.part, tensor)
-        return self.opaque(tensor, [value, *writes], "partial write")
+        window = self._window(value, writes[0]) if len(writes) == 1 else None
+        return self.add("partial write", None, [value, *writes], {"window": window}, None, tensor)
+
+    def _window(self, whole: Value, part: Value) -> Window | None:
+        cuts: list[Value] = []
+        while part.fake is not whole.fake:
+            view = self._first[id(part.fake)]
+            if not view.is_view or view.name not in ("slice", "select", "alias") or _geometry(view) != _geometry(part):
+                return None
+            cuts.insert(0, view)
+            part = view.inputs[0]
+        return Window(tuple(cuts)) if _geometry(part) == _geometry(whole) else None
 
     def _constant(self, op: OpOverload, data: Tensor) -> Tensor:
         result = op(data)

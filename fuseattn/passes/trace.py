@@ -113,6 +113,13 @@ class Value:
         return f"{self.name}{self.position}{list(self.shape)}"
 
 
+@dataclass(frozen=True)
+class Window:
+    """The part of a tensor that a write went to."""
+
+    cuts: tuple[Value, ...]  # the slices and selections that lead to it, from the whole tensor on
+
+
 @dataclass
 class Trace:
     values: list[Value]

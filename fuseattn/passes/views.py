@@ -55,7 +55,7 @@ def _permuted(_: Indexer, value: Value, index: Index) -> Source:
     return value.inputs[0], tuple(index[order.index(axis)] for axis in range(len(index)))
 
 
-def _from_start(indexer: Indexer, at: Any, size: Size) -> Size:
+def from_start(indexer: Indexer, at: Any, size: Size) -> Size:
     """A bound that may count from the end, as a position."""
     start = size_of(at or 0)
     if indexer.sizes.is_at_most(0, start):
@@ -65,13 +65,13 @@ def _from_start(indexer: Indexer, at: Any, size: Size) -> Size:
 
 def _sliced(indexer: Indexer, value: Value, index: Index) -> Source:
     source, axis = value.inputs[0], value.named["dim"] % len(index)
-    start = _from_start(indexer, value.named["start"], source.shape[axis])
+    start = from_start(indexer, value.named["start"], source.shape[axis])
     return source, replaced(index, axis, index[axis] * size_of(value.named["step"]) + start)
 
 
 def _selected(indexer: Indexer, value: Value, index: Index) -> Source:
     source, axis = value.inputs[0], value.named["dim"] % (len(index) + 1)
-    at = _from_start(indexer, value.named.get("index", value.part), source.shape[axis])
+    at = from_start(indexer, value.named.get("index", value.part), source.shape[axis])
     return source, (*index[:axis], ZERO + at, *index[axis:])
 
 
