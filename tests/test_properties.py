@@ -21,7 +21,8 @@ def with_sink(s, axis):
 
 
 def with_corner_shifted(s, amount):
-    s[:, :, 1:, :-1] += amount[:, :, :-1, 1:]
+    if min(s.shape[2:]) > 2:  # a write to a single row or column is declined
+        s[:, :, 1:, :-1] += amount[:, :, :-1, 1:]
     return s
 
 
