@@ -19,7 +19,7 @@ from . import normalisers, pointwise, refusal, views
 from .constants import uniform_number
 from .index import ZERO, Index, Indexer, Position, Variable, variables_in
 from .pointwise import Unsupported, converted, dtype_of
-from .torch_private import guard_scalar
+from .torch_private import guard_scalar, has_hint
 from .trace import Size, Value, size_of
 from .views import broadcast, replaced
 
@@ -150,7 +150,7 @@ class Lifter:
         if isinstance(argument, torch.SymInt):
             return self.indexer.expr(Position(offset=size_of(argument)))
         if isinstance(argument, (torch.SymFloat, torch.SymBool)):
-            if not argument.node.has_hint():
+            if not has_hint(argument):
                 raise Unsupported
             argument = guard_scalar(argument)
         if not isinstance(argument, (bool, int, float)):

@@ -135,6 +135,10 @@ def _without_exact_divisions(expr: sympy.Expr) -> sympy.Expr:
     return expr.replace(FloorDiv, divided)
 
 
+def has_hint(number: torch.SymFloat | torch.SymBool) -> bool:
+    return number.node.has_hint()
+
+
 def size_hint(shape_env: ShapeEnv, expr: sympy.Basic) -> sympy.Basic:
     """The expression at the example's sizes. It keeps the symbols that depend on data."""
     return expr.xreplace(shape_env.backed_var_to_val)
