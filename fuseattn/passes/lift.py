@@ -13,19 +13,20 @@ import torch
 
 from ..ir.build import all_of, apply, cast, where
 from ..ir.dtypes import DType
-from ..ir.expr import Expr, const, load, node, walk
+from ..ir.expr import FALSE, TRUE, Expr, const, load, node, walk
 from ..ir.table import OPS
 from . import normalisers, pointwise, refusal, views
 from .constants import uniform_number
 from .index import ZERO, Index, Indexer, Position, Variable, variables_in
 from .pointwise import Unsupported, converted, dtype_of
-from .torch_private import guard_scalar
+from .torch_private import guard_scalar, has_hint
 from .trace import Size, Value, size_of
 from .views import broadcast, replaced
 
-_MAX_DEPTH = 160  # keeps the recursion well inside Python's limit
+_MAX_DEPTH = 80  # of the producers followed for a mask or bias, which keeps the recursion inside Python's limit
 _MAX_VECTOR_DEPTH = 24  # keeps the analysis linear: a vector's producers may reach back through every layer
 _MAX_VECTOR_NODES = 12
+_MAX_PATCHWORK_NODES = 40  # a mask that is filled block by block is loaded instead
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,9 @@ class Lifter:
         self.indexer, self.key = indexer, key or ZERO
         self._rows, self._products, self.interior = set(rows), products, set(interior)
         self.lifted: dict[tuple[Value, Index], Expr] = {}
-        self.checks: dict[Expr, RangeCheck] = {}  # by the clamped index that relies on each
+        self.checks: list[RangeCheck] = []
         self.softmax_index: Index = ()  # where the scores were read for their normalisation
-        self._depth = self._vector_depth = 0
+        self._depth = self._vector_depth = self._windows = 0
 
     def lift(self, value: Value, index: Index) -> Expr:
         if (value, index) not in self.lifted:
@@ -66,8 +67,6 @@ class Lifter:
     def _lift(self, value: Value, index: Index) -> Expr:
         if value in self._products:
             return node("product", DType.FLOAT32, value=(value, index), reads=["score", "key"])
-        if self._depth > _MAX_DEPTH:
-            raise refusal.too_large()
         if value in self.interior:
             try:
                 return self._follow(value, index)
@@ -77,7 +76,7 @@ class Lifter:
         is_matrix = any(v.is_key for v in variables) and not self._rows.isdisjoint(variables)
         self._vector_depth += not is_matrix
         try:
-            if self._vector_depth <= _MAX_VECTOR_DEPTH:
+            if self._depth <= _MAX_DEPTH and self._vector_depth <= _MAX_VECTOR_DEPTH and not value.replaced:
                 expr = self._follow(value, index)
                 if is_matrix or _cheaper_than_loading(expr):
                     return expr
@@ -91,13 +90,21 @@ class Lifter:
         dtype = DType.FLOAT32 if value.dtype == torch.float64 else dtype_of(value.dtype)
         if (number := uniform_number(value)) is not None:
             return const(number, dtype)
-        return load(value, dtype, map(self.indexer.expr, index))
+        return load(value, dtype, map(self._coordinate, index, value.shape))
+
+    def _coordinate(self, position: Position, size: Size) -> Expr:
+        expr = self.indexer.expr(position)
+        if self._windows and not self.indexer.within(position, 0, size):
+            return _clamp(expr, self.indexer.expr(Position(offset=size)))
+        return expr
 
     def _follow(self, value: Value, index: Index) -> Expr:
         if source := views.source_of(self.indexer, value, index):
             return self.lift(*source)
         if value.name == "constant" and value.args:
             return self.number(value.args[0], value)
+        if value.name == "partial write" and value.kwargs["window"]:
+            return self._partly_written(value, index)
         if value.op is None:
             raise Unsupported
         if value in self.interior and normalisers.is_reduction(value):
@@ -110,13 +117,40 @@ class Lifter:
             return pointwise.translate(value, lambda argument: self.argument(argument, index))
         raise Unsupported
 
+    def _partly_written(self, value: Value, index: Index) -> Expr:
+        """`x[a:b] += y`. The part is followed beyond its edges, so that it reads the same scores as the whole."""
+        (whole, part), inside, at = value.args, TRUE, index
+        for cut in (cut for cut in value.kwargs["window"].cuts if cut.name != "alias"):
+            if cut.named.get("step", 1) != 1:
+                raise Unsupported
+            axis, selects = cut.named["dim"] % len(at), cut.name == "select"
+            start = views.from_start(
+                self.indexer, cut.named["index" if selects else "start"], cut.inputs[0].shape[axis]
+            )
+            position, length = at[axis] + -start, 1 if selects else cut.shape[axis]
+            if not self.indexer.within(position, 0, length):
+                here, end = self.indexer.expr(position), self.indexer.expr(Position(offset=length))
+                inside = all_of(inside, apply("le", 0, here), apply("lt", here, end))
+            at = replaced(at, axis, *([] if selects else [position]))
+        if inside is FALSE or 0 in part.shape:
+            return self.lift(whole, index)
+        self._windows += 1
+        try:
+            written = self.lift(part, at)
+        finally:
+            self._windows -= 1
+        result = where(inside, written, self.lift(whole, index))
+        if value not in self.interior and len(walk(result)) > _MAX_PATCHWORK_NODES:
+            raise Unsupported
+        return result
+
     def argument(self, argument: Any, index: Index) -> Expr:
         if isinstance(argument, Value):
             return self.lift(argument, broadcast(index, argument))
         if isinstance(argument, torch.SymInt):
             return self.indexer.expr(Position(offset=size_of(argument)))
         if isinstance(argument, (torch.SymFloat, torch.SymBool)):
-            if not argument.node.has_hint():
+            if not has_hint(argument):
                 raise Unsupported
             argument = guard_scalar(argument)
         if not isinstance(argument, (bool, int, float)):
@@ -132,6 +166,9 @@ class Lifter:
             raise Unsupported
         expr = self.lift(indices, index)
         position, sizes = self.indexer.position(expr), self.indexer.sizes
+        check = RangeCheck(indices, -size if wraps else 0, size)
+        if sizes.count(variable.size for variable in variables_in(index)) < sizes.count(indices.shape):
+            self.checks.append(check)  # eager also reads the indices that the site does not
         limits = self.indexer.limits(position)
         if limits and sizes.at_most(0, limits[0]):
             regular = all(isinstance(atom, Variable) for atom in position.terms)
@@ -140,9 +177,8 @@ class Lifter:
         length = self.indexer.expr(Position(offset=size))
         if wraps and expr.bounds[0] < 0:
             expr = where(apply("lt", expr, 0), apply("add", expr, length), expr)
-        clamped = _clamp(expr, length)
-        self.checks[clamped] = RangeCheck(indices, -size if wraps else 0, size)
-        return Position({clamped: 1})
+        self.checks.append(check)
+        return Position({_clamp(expr, length): 1})
 
     def piecewise(self, pieces: list[tuple[Size, Callable[[Position], Expr]]], at: Position) -> Expr:
         """Chooses by position among pieces of given lengths, laid end to end."""
@@ -309,4 +345,5 @@ _RULES: dict[str, Callable[[Lifter, Value, Index], Expr]] = {
 
 
 def can_follow(value: Value) -> bool:
-    return views.moves_data(value) or value.name in GATHERS or value.name in _RULES or pointwise.is_pointwise(value)
+    has_rule = value.name in GATHERS or value.name in _RULES or value.name == "partial write"
+    return has_rule or views.moves_data(value) or pointwise.is_pointwise(value)

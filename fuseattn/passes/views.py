@@ -14,13 +14,17 @@ Rule = Callable[[Indexer, Value, Index], Source | None]
 
 def source_of(indexer: Indexer, value: Value, index: Index) -> Source | None:
     rule = _RULES.get(value.name)
-    if rule is None or value.op is None or not value.inputs or value.inputs[0].dtype != value.dtype:
+    if rule is None or value.op is None or not value.inputs or not _keeps_type(value):
         return None
     return rule(indexer, value, index)
 
 
 def moves_data(value: Value) -> bool:
-    return value.name in _RULES and len(value.inputs) == 1 and value.inputs[0].dtype == value.dtype
+    return value.name in _RULES and len(value.inputs) == 1 and _keeps_type(value)
+
+
+def _keeps_type(value: Value) -> bool:
+    return value.inputs[0].dtype == value.dtype and value.inputs[0].fake.device == value.fake.device
 
 
 def broadcast(index: Index, source: Value) -> Index:
@@ -51,27 +55,23 @@ def _permuted(_: Indexer, value: Value, index: Index) -> Source:
     return value.inputs[0], tuple(index[order.index(axis)] for axis in range(len(index)))
 
 
-def _from_start(indexer: Indexer, at: Any, size: Size) -> Size:
+def from_start(indexer: Indexer, at: Any, size: Size) -> Size:
     """A bound that may count from the end, as a position."""
     start = size_of(at or 0)
-    if indexer.sizes.assume_at_most(0, start):
+    if indexer.sizes.is_at_most(0, start):
         return start
-    indexer.sizes.assume_at_most(start, -1)
-    if indexer.sizes.assume_at_most(-start, size):
-        return start + size
-    indexer.sizes.assume_at_most(size, -start)
-    return 0
+    return start + size if indexer.sizes.is_at_most(-start, size) else 0
 
 
 def _sliced(indexer: Indexer, value: Value, index: Index) -> Source:
     source, axis = value.inputs[0], value.named["dim"] % len(index)
-    start = _from_start(indexer, value.named["start"], source.shape[axis])
+    start = from_start(indexer, value.named["start"], source.shape[axis])
     return source, replaced(index, axis, index[axis] * size_of(value.named["step"]) + start)
 
 
 def _selected(indexer: Indexer, value: Value, index: Index) -> Source:
     source, axis = value.inputs[0], value.named["dim"] % (len(index) + 1)
-    at = _from_start(indexer, value.named.get("index", value.part), source.shape[axis])
+    at = from_start(indexer, value.named.get("index", value.part), source.shape[axis])
     return source, (*index[:axis], ZERO + at, *index[axis:])
 
 
