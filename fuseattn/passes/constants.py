@@ -40,7 +40,7 @@ def _producers(root: Value) -> list[Value]:
     while pending:
         value = pending.pop()
         leaves = pytree.tree_leaves((value.args, value.kwargs, value.shape))
-        if not _is_repeatable(value) or len(found) > _MAX_OPERATORS or any(map(_is_symbolic, leaves)):
+        if not value.is_repeatable or len(found) > _MAX_OPERATORS or any(map(_is_symbolic, leaves)):
             raise _NotConstant
         if math.prod(value.shape) > _MAX_ELEMENTS:
             raise _NotConstant
@@ -48,14 +48,6 @@ def _producers(root: Value) -> list[Value]:
         found |= fresh
         pending += fresh
     return sorted(found, key=lambda value: value.position)
-
-
-def _is_repeatable(value: Value) -> bool:
-    if value.op is None:
-        return value.name == "constant" and bool(value.args)
-    return (
-        "::" not in value.name and "empty" not in value.name and torch.Tag.nondeterministic_seeded not in value.op.tags
-    )
 
 
 def _is_symbolic(leaf: Any) -> bool:

@@ -144,7 +144,7 @@ def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict
     sizes = tuple(axes.size(name) if name in read else 1 for name in ("batch", "head", "group", "query", "key"))
     tile = list(choice.schedule_tile)
     schedule = once(
-        (mask, tuple(slots.tensors), tuple(slots.scalars), sizes, choice.schedule_tile),
+        (mask, tuple(map(Value.recipe, slots.tensors)), tuple(slots.scalars), sizes, choice.schedule_tile),
         lambda: emit.call(
             torch.ops.fuseattn.tile_schedule.default,
             *_captured(emit, slots, device),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -105,6 +105,23 @@ class Value:
             and self.memory is self.inputs[0].memory
             and (self not in self.memory.writes)
         )
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether running its operator again would give the same numbers."""
+        if self.op is None:
+            return self.name == "constant" and bool(self.args)
+        return (
+            "::" not in self.name and "empty" not in self.name and torch.Tag.nondeterministic_seeded not in self.op.tags
+        )
+
+    def recipe(self, depth: int = 6) -> Hashable:
+        """Equal for values that are computed alike from the same inputs, as when each layer inverts one mask anew."""
+        if not depth or self.op is None or not self.is_repeatable:
+            return self
+        leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
+        arguments = tuple(leaf.recipe(depth - 1) if isinstance(leaf, Value) else repr(leaf) for leaf in leaves)
+        return self.op, self.part, self.dtype, str(structure), arguments
 
     def live_users(self) -> Iterator[Value]:
         return (user for user in self.users if user.live)
