@@ -149,7 +149,9 @@ class _Rewrite:
             may_be_long and self.hardware.runs_kernels(device) and not key_ranges(find_mask(attention.spec.score)).tight
         )
         plan = estimate.plan
-        tile = (plan.rows, plan.keys) if plan.kernel == "hopper" and not varies else _DIVISIBLE_TILE
+        # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
+        settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize
+        tile = (plan.rows, plan.keys) if settled else _DIVISIBLE_TILE
         return Choice(self.options.variant, tile if scans else None), estimate
 
     def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Site]:
