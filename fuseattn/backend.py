@@ -34,6 +34,9 @@ class Backend:
     ) -> Callable[..., Any]:
         ours, patches = split_options(mode, options or {})
         sites = rewrite(graph, example_inputs, ours)
+        if sites:
+            # Inductor may view a padded buffer and then lay it out anew. Rotary embeddings meet that bug on a GPU.
+            patches.setdefault("comprehensive_padding", False)
         earlier = patches.get("joint_custom_pre_pass", private.inductor_setting("joint_custom_pre_pass"))
         patches["joint_custom_pre_pass"] = Shield(earlier, _source_hash())
         compiled = private.compile_with_inductor(graph, example_inputs, patches)

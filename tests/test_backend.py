@@ -192,6 +192,22 @@ def test_cuda_graphs_follow_a_changed_mask():
 
 
 @pytest.mark.gpu
+def test_rotary_embeddings_that_inductor_would_pad():
+    def rotary(q, k, v, angles):
+        def rotated(x):
+            first, second = x.transpose(1, 2).chunk(2, -1)
+            cos, sin = angles.mT.cos().to(x.dtype), angles.mT.sin().to(x.dtype)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+        k, v = (t.repeat_interleave(2, 1) for t in (rotated(k), v.transpose(1, 2)))
+        return causal(rotated(q), k, v)
+
+    q, k, v = (torch.randn(2, 37, heads, 32, device="cuda", dtype=torch.bfloat16) for heads in (4, 2, 2))
+    args = q, k, v, torch.randn(16, 37, device="cuda")
+    assert_like_eager(torch.compile(rotary, backend="fuseattn", options={"strict": True})(*args), rotary, args)
+
+
+@pytest.mark.gpu
 def test_a_long_causal_attention_needs_only_its_result():
     q, k, v = qkv(131_072, batch=1, heads=8, size=128, device="cuda", dtype=torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()

@@ -1,6 +1,7 @@
 import copy
 import math
 import threading
+import types
 
 import pytest
 import torch
@@ -84,11 +85,30 @@ def test_nothing_is_changed(breaks):
     assert (model.steps, history) == (0, [])
 
 
-def test_a_model_that_cannot_be_copied_keeps_its_tensors():
-    model = stack(breaks=True)
-    model.lock = threading.Lock()
-    assert len(fuseattn.explain(model, torch.randn(2, 9, 16)).sites) == 3
-    assert model[0].calls == 0
+def test_only_what_cannot_be_copied_is_shared():
+    def step(model, x, first, second):
+        first.count += second.count
+        model[1].steps = 1
+        return model(x)
+
+    model, state = stack(breaks=True), types.SimpleNamespace(count=1, lock=threading.Lock())
+    model[1].lock = state.lock
+    assert len(fuseattn.explain(step, model, torch.randn(2, 9, 16), state, state).sites) == 3
+    assert (model[0].calls, state.count, hasattr(model[1], "steps")) == (0, 1, False)
+
+
+def test_a_training_step_leaves_no_gradients():
+    model = Attention()
+    (site,) = fuseattn.explain(lambda model, x: model(x).sum().backward(), model, torch.randn(2, 9, 16)).sites
+    assert not site.fused and model.project.weight.grad is None
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("entry", [lambda model: model, lambda model: model.forward])
+def test_modules_have_their_full_names(breaks, entry):
+    model = nn.Sequential(stack(breaks), stack(breaks))
+    names = [site.module for site in fuseattn.explain(entry(model), torch.randn(2, 9, 16)).sites]
+    assert names == [f"{outer}.{inner}" for outer in range(2) for inner in range(3)]
 
 
 def test_many_reports_leave_room_for_a_real_compile():

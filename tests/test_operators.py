@@ -1,9 +1,11 @@
 """The operators, called directly, and what happens when a kernel fails."""
 
+import math
+
 import pytest
 import torch
 
-from forms import FORMS
+from forms import FORMS, attention
 from fuseattn import FallbackWarning
 from fuseattn.ir.spec import SpecError
 from fuseattn.kernels import blockwise, dispatch
@@ -65,6 +67,24 @@ def test_blocks_on_the_cpu(form, monkeypatch):
     q, k, v = qkv(200, 260, heads=4, kv_heads=2)
     program, extras = FORMS[form](q, k)
     assert_fuses(program, q, k, v, *extras)
+
+
+@pytest.mark.parametrize(
+    "modify",
+    [
+        lambda s, i, j, m, n: s.masked_fill(m < 2.0, -math.inf).masked_fill(j > i, -math.inf),
+        lambda s, i, j, m, n: s.masked_fill(s < 0.3, -math.inf).masked_fill(j > i, -math.inf),
+        lambda s, i, j, m, n: s.where(j <= i, s + (m.clamp(max=2) - 2) * 1e9),
+        lambda s, i, j, m, n: s.masked_fill(s < 0, -math.inf).masked_fill(j > i, torch.finfo(s.dtype).min),
+        lambda s, i, j, m, n: s.masked_fill(j - i > n[1], -math.inf),
+        lambda s, i, j, m, n: s.masked_fill(j < n[0], -math.inf),
+        lambda s, i, j, m, n: s.masked_fill(j >= ((i - 3) | 7) + 5, -math.inf),
+    ],
+    ids=["threshold", "score threshold", "loaded factor", "self-hiding", "no window", "no start", "bitwise"],
+)
+def test_no_key_with_weight_is_skipped(modify):
+    extras = torch.rand(300, 300) * 100, torch.tensor([-(2**63), 2**63 - 1])
+    assert_fuses(attention(modify), *qkv(300), *extras)
 
 
 def test_kernels_that_fail_cost_only_speed(monkeypatch):

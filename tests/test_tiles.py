@@ -19,11 +19,12 @@ QUERIES, KEYS = 23, 31
 QUERY, KEY = index("query", QUERIES), index("key", KEYS)
 LOWEST = torch.finfo(torch.float32).min
 IDS = torch.tensor([0] * 7 + [1] * 11 + [3] * 13)
-CAPTURED = Captured([IDS, torch.tensor(12), torch.tensor(torch.iinfo(torch.int64).max)])
-seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
+CAPTURED = Captured([IDS, torch.tensor(12), torch.tensor(2**63 - 1), torch.tensor(-(2**63))])
+seeded = settings(max_examples=600, derandomize=True, deadline=None, database=None)
 
 small = st.integers(-12, 12)
 leaves = [QUERY, KEY, apply("sub", QUERY, KEY), load(0, DType.INT64, [QUERY]), load(0, DType.INT64, [KEY])]
+sentinels = [load(slot, DType.INT64, []) for slot in (2, 3)]
 integers = st.recursive(
     st.sampled_from([QUERY, KEY, *leaves, load(1, DType.INT64, [])]),
     lambda inner: st.one_of(
@@ -31,11 +32,12 @@ integers = st.recursive(
         st.builds(apply, st.just("mul"), inner, st.integers(-3, 3)),
         st.builds(apply, st.sampled_from(["floor_divide", "remainder"]), inner, st.sampled_from([-3, 2, 5])),
         st.builds(apply, st.just("abs"), inner),
+        st.builds(apply, st.sampled_from(["bitwise_or", "bitwise_and"]), inner, small),
     ),
     max_leaves=3,
 )
 comparisons = st.builds(
-    apply, st.sampled_from(["le", "lt", "eq"]), integers, integers | small | st.just(load(2, DType.INT64, []))
+    apply, st.sampled_from(["le", "lt", "eq"]), integers, integers | small | st.sampled_from(sentinels)
 )
 conditions = st.recursive(
     comparisons,

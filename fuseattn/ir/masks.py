@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from .build import all_of, apply, negate, substitute
 from .dtypes import DType, Interval
-from .expr import SCORE, TRUE, Expr, const, find, walk
+from .expr import FALSE, SCORE, TRUE, Expr, const, find, walk
 from .table import OPS
 
 # A finite constant at or below this hides a key, provided that the row has a visible one.
 HIDDEN = -(2.0**29)
 HIDDEN_IN_FLOAT16 = -60000.0
+_ORDINARY_DOTS = (-256.0, 256.0)
 _FLOAT16_MIN = const(-65504.0)
 
 
@@ -59,6 +60,8 @@ def _separate(score: Expr) -> tuple[Mask, Expr]:
             ceilings.append(threshold)
     if all(ceiling == -math.inf for ceiling in ceilings):
         return Mask(keep, full, None), unmasked
+    if _may_hide_by_itself(unmasked, threshold):
+        return Mask(keep, full, FALSE), unmasked
     if offset.bounds[0] > threshold / 4:
         return Mask(keep, full, keep), unmasked
     return Mask(keep, full, all_of(keep, apply("lt", threshold / 4, offset))), unmasked
@@ -66,27 +69,34 @@ def _separate(score: Expr) -> tuple[Mask, Expr]:
 
 def _hiding_condition(score: Expr, threshold: float) -> tuple[Expr, Expr, float] | None:
     """A condition that visible keys meet, the score given that, and the most that a hidden key can score."""
+    small = (threshold / 16, -threshold / 16)
     for choice in reversed(find(score, lambda expr: expr.op == "where" and "score" not in expr.args[0].reads)):
         condition = choice.args[0]
         for hidden_when in (False, True):
-            ceiling = _ceiling(substitute(score, {condition: const(hidden_when)}))
+            ceiling = _bounds_given(substitute(score, {condition: const(hidden_when)}), small, small)[1]
             if ceiling <= threshold:
                 visible = negate(condition) if hidden_when else condition
                 return visible, substitute(score, {condition: const(not hidden_when)}), ceiling
     return None
 
 
-def _ceiling(score: Expr) -> float:
-    """An upper bound, taking dot products and loaded floats to be small beside a mask's constant."""
+def _bounds_given(root: Expr, dots: Interval, loaded: Interval) -> Interval:
+    """Bounds if dot products and loaded floats lie in these ranges. No condition or index is decided by that."""
     bounds: dict[Expr, Interval] = {}
-    for expr in walk(score):
-        if expr is SCORE or (expr.op == "load" and expr.dtype.is_float):
-            bounds[expr] = (-1.0, 1.0)
+    for expr in walk(root):
+        if not expr.dtype.is_float:
+            bounds[expr] = expr.bounds
         elif expr.op in OPS:
             bounds[expr] = OPS[expr.op].interval(expr.dtype, [bounds[arg] for arg in expr.args])
         else:
-            bounds[expr] = expr.bounds
-    return bounds[score][1]
+            bounds[expr] = dots if expr is SCORE else loaded if expr.op == "load" else expr.bounds
+    return bounds[root]
+
+
+def _may_hide_by_itself(unmasked: Expr, threshold: float) -> bool:
+    """Whether the dot product can hide its own key, as under `masked_fill(scores < 0, -inf)`."""
+    terms = (term for term in _addends(unmasked) if "score" in term.reads)
+    return any(_bounds_given(term, _ORDINARY_DOTS, (1.0, 1.0))[0] <= threshold / 4 for term in terms)
 
 
 def _addends(expr: Expr) -> list[Expr]:

@@ -16,6 +16,7 @@ from .masks import Mask
 FIRST_QUERY, LAST_QUERY = (variable(n, DType.INT64, (0, INDEX_LIMIT - 1)) for n in ("first_query", "last_query"))
 QUERIES, KEYS = (variable(n, DType.INT64, (1, INDEX_LIMIT - 1)) for n in ("queries", "keys"))
 _ZERO = const(0)
+_WRAPS = 2**40  # leaves room to multiply by a divisor
 
 Span = tuple[Expr, Expr]  # the keys from the first up to the second
 
@@ -99,7 +100,8 @@ class RowBounds:
 
     def _of_sum(self, expr: Expr) -> Span | None:
         terms, offset = linear(expr)
-        if not self.scan and any({"load", "query"} <= atom.reads for atom in terms):
+        varying = [(atom, factor) for atom, factor in terms.items() if "query" in atom.reads]
+        if not self.scan and any("load" in atom.reads or abs(n) * _reach(atom) >= _WRAPS for atom, n in varying):
             return None  # a sum of the limits of int64 would wrap
         low = high = const(offset)
         for atom, factor in terms.items():
@@ -144,18 +146,18 @@ class _Solver:
         return (_ZERO, KEYS), (_ZERO, _ZERO)
 
     def _inequality(self, left: Expr, right: Expr, strict: bool) -> tuple[Span, Span] | None:
+        # A loaded limit may be a sentinel near an end of int64. Beyond the other side's reach, all mean the same.
+        reach = max(_reach(side) for side in (left, right) if "key" in side.reads)
+        if reach >= _WRAPS:
+            return None
+        left, right = (x if "key" in x.reads else _clamp(x, const(-reach), const(reach)) for x in (left, right))
         keyed, rest = key_side(left, right)
         if len(keyed) != 1:
             return None
         ((atom, factor),) = keyed.items()
         if find(rest, lambda expr: expr.op == "load" and "query" in expr.reads):
             return None
-        # Loaded limits may be sentinels near the ends of int64. Past this reach they all mean the same.
-        reach = abs(factor) * int(max(map(abs, atom.bounds)) + 1)
-        if reach >= 2**61:
-            return None
-        rest = apply("sub", _clamp(rest, const(-reach), const(reach)), int(strict))
-        limit = apply("floor_divide", rest, abs(factor))
+        limit = apply("floor_divide", apply("sub", rest, int(strict)), abs(factor))
         return self._at_most(atom, limit) if factor > 0 else self._at_least(atom, apply("mul", limit, -1))
 
     def _at_most(self, atom: Expr, limit: Expr) -> tuple[Span, Span] | None:
@@ -175,6 +177,10 @@ class _Solver:
         if _divides_by_positive(atom) and "key" not in atom.args[1].reads:
             return self.solve(apply("le", apply("mul", limit, atom.args[1]), atom.args[0]))
         return None
+
+
+def _reach(expr: Expr) -> int:
+    return int(max(map(abs, expr.bounds))) + 1
 
 
 def _clamp(expr: Expr, low: Expr, high: Expr) -> Expr:

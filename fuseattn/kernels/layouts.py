@@ -25,7 +25,10 @@ def suits_tma(call: Call) -> bool:
     half = call.q.dtype == call.v.dtype and call.q.element_size() == 2
     if not half or call.q.shape[4] % 8 or not readable_by_tma(call.out):
         return False
-    copies_pay = call.q.shape[2] * call.q.shape[3] >= _WORTH_A_COPY
+    repeated = any(
+        size > 1 and not stride for t in (call.k, call.v) for size, stride in zip(t.shape, t.stride(), strict=True)
+    )
+    copies_pay = call.q.shape[2] * call.q.shape[3] >= _WORTH_A_COPY and not repeated
     return call.out.element_size() == 2 and (copies_pay or all(map(readable_by_tma, (call.q, call.k, call.v))))
 
 

@@ -29,7 +29,7 @@ def module_path(node: fx.Node) -> str:
     stack = [path for path, kind in modules if not getattr(kind, "__name__", str(kind)).endswith("Softmax")]
     if not stack:
         return ""
-    path = re.sub(r"^[LG]\['[^']*'\]", "", stack[-1])  # Dynamo's name for the root
+    path = re.sub(r"^[LG]\['[^']*'\](\.__self__)?", "", stack[-1])  # Dynamo's name for the root
     path = re.sub(r"\._modules\[|\[", ".[", path)
     return re.sub(r"\[['\"]?(.*?)['\"]?\]", r"\1", path).lstrip(".")
 

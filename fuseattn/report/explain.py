@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from ..fusion import rewrite
 from ..kernels.devices import without_kernels
 from ..options import Options
 from ..passes import torch_private as private
 from ..passes.probe import written_inputs
+from .copies import private_copies
 from .sites import Report, Site
 
 
@@ -28,10 +29,11 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(model):
         raise TypeError(f"explain takes a model or a function, not {type(model).__name__}")
-    model, args, kwargs = _private_copy((private.uncompiled(model), args, kwargs))
+    model, *copies = private_copies([private.uncompiled(model), *args, *kwargs.values()])
+    args, kwargs = tuple(copies[: len(args)]), dict(zip(kwargs, copies[len(args) :], strict=True))
     # Dynamo keeps its compiled graphs on code objects, so each call gets its own.
     root = types.FunctionType(_call.__code__.replace(), _call.__globals__)
-    observer = _Observer(root.__code__)
+    observer = _Observer(root.__code__, getattr(model, "__self__", model))
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with (
         torch.random.fork_rng(devices),
@@ -56,9 +58,10 @@ class _Finished(Exception):
 class _Observer:
     """A backend that notes a graph's sites each time that the graph runs."""
 
-    def __init__(self, root: types.CodeType) -> None:
+    def __init__(self, root: types.CodeType, model: Any) -> None:
         self.sites: list[Site] = []
         self._root = root
+        self._names = {id(part): name for name, part in model.named_modules()} if isinstance(model, nn.Module) else {}
         self._frames: set[types.CodeType] = set()
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -70,7 +73,8 @@ class _Observer:
         sites = rewrite(graph, example_inputs, Options())
 
         def run(*inputs: Any) -> Any:
-            self.sites += sites
+            prefix = self._running_module()
+            self.sites += [replace(site, module=".".join(filter(None, (prefix, site.module)))) for site in sites]
             if whole_program:
                 raise _Finished
             for tensor in (inputs[n] for n in written):  # parameters and globals, which were not copied
@@ -78,6 +82,15 @@ class _Observer:
             return graph(*inputs)
 
         return run
+
+    def _running_module(self) -> str:
+        """After a graph break, Dynamo names modules from the one whose `forward` it resumed in."""
+        frame = inspect.currentframe()
+        while frame is not None:
+            if frame.f_code.co_name == "_call_impl" and id(module := frame.f_locals.get("self")) in self._names:
+                return self._names[id(module)]
+            frame = frame.f_back
+        return ""
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
@@ -88,28 +101,3 @@ class _Observer:
                 tensor.data.copy_(original)
             for frame in self._frames:  # or these graphs would count towards a real compile's limit
                 private.forget_compiled(frame)
-
-
-class _CopyingTensors(TorchFunctionMode):
-    """`deepcopy` refuses tensors that have a history."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].clone()
-        return function(*args, **(kwargs or {}))
-
-
-def _private_copy(program: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-    """Copies each part that can be copied. Parameters are shared."""
-    model, args, kwargs = program
-    owners = (getattr(model, "__self__", model), *args, *kwargs.values())
-    memo = {id(weight): weight for owner in owners if isinstance(owner, nn.Module) for weight in owner.parameters()}
-
-    def copied(part: Any) -> Any:
-        try:
-            with _CopyingTensors():
-                return copy.deepcopy(part, memo)
-        except Exception:  # it holds a lock, a file or the like
-            return part
-
-    return copied(model), tuple(map(copied, args)), {name: copied(value) for name, value in kwargs.items()}

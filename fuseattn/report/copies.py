@@ -1,0 +1,62 @@
+"""Copies of a model and its inputs that a run may change at will."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+class _CopyingTensors(TorchFunctionMode):
+    """`deepcopy` refuses tensors that have a history."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone().requires_grad_().clone()
+        return function(*args, **(kwargs or {}))
+
+
+def private_copies(parts: list[Any]) -> list[Any]:
+    """Parameters are new objects over the same memory. What cannot be copied, such as a lock, is shared."""
+    memo: dict[int, Any] = {}
+    for part in parts:
+        if isinstance(owner := getattr(part, "__self__", part), nn.Module):
+            plain = (weight for weight in owner.parameters() if type(weight) is nn.Parameter)
+            memo |= {id(weight): _alias(weight) for weight in plain}
+    return [_copied(part, memo, set()) for part in parts]
+
+
+def _alias(weight: nn.Parameter) -> nn.Parameter:
+    alias = nn.Parameter(weight.data, weight.requires_grad)
+    vars(alias).update(vars(weight))
+    return alias
+
+
+def _copied(part: Any, memo: dict[int, Any], opened: set[int]) -> Any:
+    for _ in range(2):
+        trial = dict(memo)  # a copy that fails leaves hollow objects in its memo
+        try:
+            with _CopyingTensors():
+                result = copy.deepcopy(part, trial)
+        except Exception:
+            if id(part) in opened:
+                break
+            opened.add(id(part))
+            for member in _members(part):  # each of these ends up in the memo, copied or shared
+                if id(member) not in opened:
+                    _copied(member, memo, opened)
+        else:
+            memo.update(trial)
+            return result
+    memo[id(part)] = part
+    return part
+
+
+def _members(part: Any) -> list[Any]:
+    if isinstance(part, dict):
+        return list(part.values())
+    if isinstance(part, (list, tuple, set)):
+        return list(part)
+    return [part.__self__] if hasattr(part, "__self__") else list(getattr(part, "__dict__", {}).values())
