@@ -118,7 +118,8 @@ class Emitter:
                 aten.full.default, list(value.shape), value.args[0], dtype=value.dtype, device=value.fake.device
             )
         if value.op is None or (torch.Tag.nondeterministic_seeded in value.op.tags):
-            raise Refusal(f"it needs a result of {value.name} that the graph does not name", culprit=value)
+            reason = f"it needs a result of {value.name} that the graph does not name"
+            raise Refusal(reason, "compute that tensor in a statement of its own", value)
         args, kwargs = pytree.tree_map(self._argument, (value.args, value.kwargs))
         # Strides may have changed on the way here.
         op = aten.reshape.default if value.op in (aten.view.default, aten._unsafe_view.default) else value.op

@@ -54,7 +54,7 @@ def match(candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate] = ()
     if not products:
         raise refusal.scores_from_elsewhere() if from_outside else NotAttention
     if any(sizes.count(value.shape) == 0 for value in (*products, candidate.second.result, *products[0].inputs)):
-        raise Refusal("it is empty")
+        raise Refusal("it is empty", "nothing is lost: there is no work to fuse")
     indexer, tail = Indexer(sizes), tail_of(candidate.second.result)
     for _ in range(_MAX_RESTARTS):
         try:

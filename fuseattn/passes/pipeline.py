@@ -114,7 +114,7 @@ class _Rewrite:
     def _fused(self, candidate: Candidate, siblings: list[Candidate]) -> list[Site]:
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]
         if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
-            raise Refusal("it is torch's own attention, and take_over_sdpa is off")
+            raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
         if any(private.is_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
         found = match(candidate, self.sizes, siblings)

@@ -55,7 +55,9 @@ class Splicer:
         inputs = [v for a in match.attentions for v in (*(o.view.value for o in a.operands), *a.slots.tensors)]
         legality.check_replaceable(stale, inputs, match.region, end)
         if end in self._ends:
-            raise Refusal("it shares one operator of the graph with another attention")
+            raise Refusal(
+                "it shares one operator of the graph with another attention", "write the two as separate calls"
+            )
         emit = Emitter(self._trace, self._sizes, end, stale, self._moved)
         shared = dict(self._shared)
         try:
