@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from .errors import logger
@@ -17,6 +18,7 @@ from .fusion import rewrite
 from .options import OPTION_NAMES, Options
 from .passes import torch_private as private
 from .passes.shield import Shield
+from .report.sites import Site
 
 
 class Backend:
@@ -34,9 +36,7 @@ class Backend:
     ) -> Callable[..., Any]:
         ours, patches = split_options(mode, options or {})
         sites = rewrite(graph, example_inputs, ours)
-        if sites:
-            # Inductor may view a padded buffer and then lay it out anew. Rotary embeddings meet that bug on a GPU.
-            patches.setdefault("comprehensive_padding", False)
+        patches = _safeguards(sites, example_inputs) | patches
         earlier = patches.get("joint_custom_pre_pass", private.inductor_setting("joint_custom_pre_pass"))
         patches["joint_custom_pre_pass"] = Shield(earlier, _source_hash())
         compiled = private.compile_with_inductor(graph, example_inputs, patches)
@@ -46,6 +46,17 @@ class Backend:
 
     def reset(self) -> None:
         private.reset_cuda_graphs()
+
+
+def _safeguards(sites: list[Site], inputs: Sequence[Any]) -> dict[str, bool]:
+    """Turns off two GPU optimisations of Inductor's where they break eager's results around attention."""
+    off = []
+    if sites:  # it may view a padded buffer and then lay it out anew, which scrambles a rotary embedding
+        off.append("comprehensive_padding")
+    trains = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
+    if not trains and not all(site.fused for site in sites):  # a padded matmul's strides leak into the result
+        off.append("shape_padding")
+    return dict.fromkeys(off, False)
 
 
 def split_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:

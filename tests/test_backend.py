@@ -208,6 +208,13 @@ def test_rotary_embeddings_that_inductor_would_pad():
 
 
 @pytest.mark.gpu
+def test_a_declined_site_keeps_eagers_strides():
+    args = qkv(70, device="cuda")
+    compiled = torch.compile(over_queries, backend="fuseattn", options={"force_shape_pad": True})
+    assert_like_eager(compiled(*args), over_queries, args)
+
+
+@pytest.mark.gpu
 def test_a_long_causal_attention_needs_only_its_result():
     q, k, v = qkv(131_072, batch=1, heads=8, size=128, device="cuda", dtype=torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
