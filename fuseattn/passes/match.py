@@ -46,6 +46,7 @@ class Match:
     result: View
     region: frozenset[Value]  # the scores and weights, with both matmuls
     bypassed: frozenset[Value]  # what else eager computes that the kernel makes unnecessary
+    absorbed: frozenset[Value]  # the part of that which comes before the first matmul or after the second
 
 
 def match(candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate] = ()) -> Match:
@@ -132,8 +133,8 @@ class _Attempt:
         assert result is not None
         lifted = self.lifter.lifted.items()
         followed = {value for (value, _), expr in lifted if expr.op != "load" or expr.value is not value}
-        bypassed = followed.union(self.tail, *(operand.bypassed for a in attentions for operand in a.operands))
-        return Match(tuple(attentions), result, frozenset(region), frozenset(bypassed - region))
+        absorbed = frozenset(self.tail).union(*(operand.bypassed for a in attentions for operand in a.operands)) - region
+        return Match(tuple(attentions), result, frozenset(region), absorbed.union(followed - region), absorbed)
 
     def _product_of(self, score: Expr) -> Expr:
         """Among the matmuls that a score reads, the one of queries and keys."""
