@@ -7,6 +7,7 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,8 @@ def split_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Options
             f"Inductor's are {', '.join(option for option in inductors if not option.startswith('_'))}"
         )
     patches = private.inductor_mode_options(mode) if mode else {}
-    return ours, {**patches, **(private.validate_inductor_options(options) if options else {})}
+    patches = {**patches, **(private.validate_inductor_options(options) if options else {})}
+    return replace(ours, autotune=bool(patches.get("max_autotune", private.inductor_setting("max_autotune")))), patches
 
 
 @functools.cache

@@ -12,6 +12,7 @@ class Options:
     variant: str | None = None  # "prefill" or "decode", in place of the cost model's choice
     strict: bool = False  # whether a declined attention is an error
     take_over_sdpa: bool = True  # whether to fuse scaled_dot_product_attention and nn.MultiheadAttention too
+    autotune: bool = False  # whether to time the best plans; Inductor's max_autotune sets it
 
     def __post_init__(self) -> None:
         if self.variant is not None and self.variant not in VARIANTS:
@@ -21,4 +22,4 @@ class Options:
                 raise TypeError(f"the option {name!r} takes True or False, not {value!r}")
 
 
-OPTION_NAMES = tuple(field.name for field in fields(Options))
+OPTION_NAMES = tuple(field.name for field in fields(Options) if field.name != "autotune")

@@ -6,7 +6,7 @@ import torch
 
 from support import positions, scores
 
-FORMS = {}
+FORMS, NEIGHBOURS = {}, {}
 
 
 def form(make):
@@ -146,3 +146,85 @@ def sink_and_logsumexp(q, k):
         return (weights[..., :-1] @ v).transpose(1, 2).contiguous(), s.logsumexp(-1)
 
     return program, (torch.randn(q.shape[1]).to(q),)
+
+
+def neighbour(make):
+    NEIGHBOURS[make.__name__] = make
+    return make
+
+
+attend = attention(lambda s, i, j: s.masked_fill(j > i, -math.inf))
+
+
+def rotary_tables(x, size=None, dtype=None):
+    angles = torch.arange(x.shape[2])[:, None] * 0.7 ** torch.arange((size or x.shape[3]) // 2).repeat(2)
+    return angles.cos().to(x.device, dtype or x.dtype), angles.sin().to(x.device, dtype or x.dtype)
+
+
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+@neighbour
+def rotary(q, k):
+    return (lambda q, k, v, cos, sin: attend(rotated(q, cos, sin), k, v)), rotary_tables(q)
+
+
+@neighbour
+def rotary_in_float32(q, k):
+    def program(q, k, v, cos, sin):
+        return attend(rotated(q.float(), cos, sin).to(q.dtype), k, v)
+
+    return program, rotary_tables(q, dtype=torch.float32)
+
+
+@neighbour
+def partial_rotary(q, k):
+    def program(q, k, v, cos, sin):
+        return attend(torch.cat([rotated(q[..., :16], cos, sin), q[..., 16:]], -1), k, v)
+
+    return program, rotary_tables(q, 16)
+
+
+@neighbour
+def interleaved_rotary(q, k):
+    def program(q, k, v, cos, sin):
+        return attend(q * cos + torch.stack([-q[..., 1::2], q[..., ::2]], -1).flatten(-2) * sin, k, v)
+
+    return program, rotary_tables(q)
+
+
+@neighbour
+def rotary_keys(q, k):
+    return (lambda q, k, v, cos, sin: attend(q, rotated(k, cos, sin), v)), rotary_tables(k)
+
+
+@neighbour
+def scales_for_each_head(q, k):
+    def program(q, k, v, before, after):
+        return attend(q * before, k, v) * after
+
+    return program, torch.rand(2, q.shape[1], 1, 1).to(q).unbind()
+
+
+@neighbour
+def scaled_cache(q, k):
+    def program(q, k, v, key_scales, value_scales):
+        return attend(q, k * key_scales, v * value_scales)
+
+    return program, torch.rand(2, *k.shape[:3], 1).to(q).unbind()
+
+
+@neighbour
+def gate(q, k):
+    return (lambda q, k, v, gate: attend(q, k, v) * torch.sigmoid(gate)), (torch.randn_like(q),)
+
+
+@neighbour
+def residual_after_the_merge(q, k):
+    def program(q, k, v, x, gain):
+        return x + gain * attend(q, k, v).transpose(1, 2).flatten(2)
+
+    width = q.shape[1] * q.shape[3]
+    return program, (torch.randn(len(q), q.shape[2], width).to(q), torch.rand(width).to(q))

@@ -11,7 +11,7 @@ from fuseattn.cost.roofline import estimate
 from fuseattn.fusion import rewrite
 from fuseattn.kernels import dispatch
 from fuseattn.options import Options
-from fuseattn.passes import pipeline
+from fuseattn.passes import planning
 
 
 class Recording:
@@ -108,7 +108,7 @@ def forcing(wanted):
         return choose(*args)
 
     with (
-        mock.patch.object(pipeline, "choose", choose),
+        mock.patch.object(planning, "choose", choose),
         mock.patch.multiple(dispatch, choose=choose_and_note, _prepared={}),
     ):
         yield launched

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from forms import FORMS
+from forms import FORMS, NEIGHBOURS
 from fuseattn.kernels.devices import INTERPRETING
-from fuseattn.passes import pipeline
+from fuseattn.passes import planning
 from support import assert_fuses, forcing, qkv
 
 pytestmark = [] if INTERPRETING else [pytest.mark.gpu]
@@ -25,16 +25,18 @@ each_kernel = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def schedule_short_masks_too(monkeypatch):
-    monkeypatch.setattr(pipeline, "_MIN_SCHEDULED_KEYS", 0)
+    monkeypatch.setattr(planning, "_MIN_SCHEDULED_KEYS", 0)
 
 
 def check(kernel, form, q, k, v):
-    program, extras = FORMS[form](q, k)
+    program, extras = (FORMS | NEIGHBOURS)[form](q, k)
     with forcing(KERNELS[kernel]) as launched:
-        assert_fuses(program, q, k, v, *extras)
+        backend = assert_fuses(program, q, k, v, *extras)
         if not INTERPRETING:  # the second call reuses the prepared launch
             assert_fuses(program, q.neg_(), k, v.neg_() if v.is_contiguous() else v, *extras)
     assert len(launched) == 1
+    if form in NEIGHBOURS:
+        assert len(backend.calls("attention")[0].args[3]) >= len(extras)
     return launched
 
 
@@ -52,6 +54,15 @@ def operands(kernel, dtype=torch.float16, **sizes):
 @pytest.mark.parametrize("form", FORMS)
 def test_masks_and_scores(kernel, form):
     check(kernel, form, *operands(kernel))
+
+
+@each_kernel
+@pytest.mark.parametrize("form", NEIGHBOURS)
+def test_neighbours(kernel, form, monkeypatch):
+    if kernel == "hopper" and form in ("interleaved_rotary", "rotary_keys", "scaled_cache"):
+        pytest.skip("only the portable kernels compute these")
+    monkeypatch.setattr(planning, "pays_to_absorb", lambda *_: True)
+    check(kernel, form, *operands(kernel, size=48 if INTERPRETING else 96, **({"batch": 1} if INTERPRETING else {})))
 
 
 @pytest.mark.skipif(not HAS_HOPPER, reason="sm_90")

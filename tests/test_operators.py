@@ -9,7 +9,7 @@ from forms import FORMS, attention
 from fuseattn import FallbackWarning
 from fuseattn.ir.spec import SpecError
 from fuseattn.kernels import blockwise, dispatch
-from fuseattn.passes import pipeline
+from fuseattn.passes import planning
 from support import assert_fuses, qkv
 
 # Exported programs hold such texts, so every later release must read this one.
@@ -92,7 +92,7 @@ def test_kernels_that_fail_cost_only_speed(monkeypatch):
     for module in ("fuseattn.fusion", "fuseattn.kernels.dispatch"):
         monkeypatch.setattr(f"{module}.runs_kernels", lambda _: True)
     monkeypatch.setattr(dispatch, "_broken", set())
-    monkeypatch.setattr(pipeline, "_MIN_SCHEDULED_KEYS", 0)
+    monkeypatch.setattr(planning, "_MIN_SCHEDULED_KEYS", 0)
     q, k, v = qkv(70, dtype=torch.float16)
     program, extras = FORMS["padded_with_lowest"](q, k)
     with pytest.warns(FallbackWarning) as warned:

@@ -9,6 +9,7 @@ from .gpus import Gpu
 from .problem import Plan, Problem, ceil_div, head_chunks, power_of_two
 
 MAX_SPLITS = 128
+MAX_KEY_VECTORS = 2  # that the Hopper kernel holds in shared memory
 _RESERVED_BYTES = 2048  # barriers, alignment and reductions
 
 
@@ -18,10 +19,13 @@ def shared_bytes(plan: Plan, problem: Problem) -> int:
         stored = sum(min(chunk, plan.store_columns) for chunk in value_chunks)
         rows = plan.rows * (plan.q_stages * key_width + stored)
         staged = plan.staged_stages * plan.rows * plan.keys * problem.staged_itemsize
+        staged += (plan.stages + 1) * plan.keys * 8 * min(problem.key_loads, MAX_KEY_VECTORS)
         return 2 * (rows + plan.stages * plan.keys * (key_width + sum(value_chunks))) + staged + _RESERVED_BYTES
     key_width, value_width = power_of_two(problem.key_size), power_of_two(problem.value_size)
     buffered = plan.stages * plan.keys * (key_width + value_width) + plan.rows * (key_width + plan.keys)
     loaded = plan.stages * plan.rows * plan.keys * 4 * problem.score_loads
+    for work, width in ((problem.on_keys, key_width), (problem.on_values, value_width)):
+        loaded += (plan.stages - 1) * plan.keys * width * work.loaded_bytes if work else 0
     return buffered * problem.itemsize + loaded + _RESERVED_BYTES
 
 
@@ -42,6 +46,8 @@ def _fits(plan: Plan, problem: Problem, gpu: Gpu) -> bool:
 
 def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma:
+        return
+    if problem.on_keys or problem.on_values or (problem.on_queries and problem.on_queries.scattered):
         return
     key_width, value_width = sum(head_chunks(problem.key_size)), sum(head_chunks(problem.value_size))
     direct_loads = problem.score_loads - bool(problem.staged_itemsize)

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from ..ir.dtypes import TORCH_DTYPES
 from ..ir.evaluate import fold
-from ..ir.expr import walk
+from ..ir.expr import Expr, walk
 from ..ir.masks import find_mask, without_mask
+from ..ir.rows import pieces
 from ..ir.scores import distance_function, matrix_load, with_distance_table
 from ..ir.spec import Spec
 from ..ir.table import OPS
 from ..ir.tiles import key_ranges
-from .problem import Problem
+from .problem import Problem, RowWork, ceil_div
 
 _SAMPLES = 16
 _SPECIAL_FUNCTION = 4  # its cost in ordinary operations
@@ -49,11 +50,29 @@ def _describe(
         density=_density(spec, queries, keys, scalars),
         masked_by_data="load" in mask.keep.reads,
         packable=not any("group" in expr.reads for expr in mask.roots),
-        score_operations=sum(_SPECIAL_FUNCTION if e.op in OPS and OPS[e.op].costly else 1 for e in per_score),
+        score_operations=sum(map(_cost, per_score)),
         score_loads=sum("query" in expr.reads for expr in loads),
         key_loads=sum("query" not in expr.reads for expr in loads),
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
+        on_queries=_row_work(spec.operands[0], key_size),
+        on_keys=_row_work(spec.operands[1], key_size),
+        on_values=_row_work(spec.operands[2], value_size),
+        on_result=_row_work(spec.output, value_size) if "feature" in spec.output.reads else None,
     )
+
+
+def _cost(expr: Expr) -> int:
+    return _SPECIAL_FUNCTION if expr.op in OPS and OPS[expr.op].costly else 1
+
+
+def _row_work(row: Expr | None, size: int) -> RowWork | None:
+    if row is None:
+        return None
+    parts = pieces(row, size)
+    varying = [expr for expr in walk(*parts or [row]) if expr.args and expr.reads & {"feature", "weighted"}]
+    operations = sum(_cost(expr) for expr in varying if expr.dtype.is_float or not parts)
+    loaded = sum(TORCH_DTYPES[expr.dtype].itemsize for expr in varying if expr.op == "load")
+    return RowWork(*(ceil_div(total, len(parts or [row])) for total in (operations, loaded)), scattered=not parts)
 
 
 def _density(spec: Spec, queries: int, keys: int, scalars: Sequence[int]) -> float:

@@ -21,6 +21,15 @@ def head_chunks(size: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class RowWork:
+    """Elementwise work that the kernel does on an operand or on its result, for each element."""
+
+    operations: int = 0
+    loaded_bytes: int = 0
+    scattered: bool = False  # whether a load cannot take adjacent features at once
+
+
+@dataclass(frozen=True)
 class Problem:
     heads: int  # of keys and values, over the whole batch
     group: int  # query heads that share each of them
@@ -38,6 +47,10 @@ class Problem:
     key_loads: int = 0  # loads that differ from key to key, in any tile
     staged_itemsize: int = 0  # of a matrix of biases or a mask that TMA can fetch, if there is one
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
+    on_queries: RowWork | None = None
+    on_keys: RowWork | None = None
+    on_values: RowWork | None = None
+    on_result: RowWork | None = None
 
     @property
     def query_bytes(self) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .candidates import candidates, shared_bytes
 from .gpus import Gpu
-from .problem import Plan, Problem, ceil_div, head_chunks, power_of_two
+from .problem import Plan, Problem, RowWork, ceil_div, head_chunks, power_of_two
 
 _LAUNCH_SECONDS = 2e-6
 _MEMORY_LATENCY = 0.7e-6
@@ -30,11 +30,16 @@ class Estimate:
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, gpu: Gpu, variant: str | None = None) -> Estimate:
     """The fastest plan, of the given variant if there is one."""
+    if not (found := ranked(problem, gpu, variant)):
+        raise ValueError(f"no {variant or 'attention'} kernel fits in {gpu.shared_bytes} bytes of shared memory")
+    return found[0]
+
+
+def ranked(problem: Problem, gpu: Gpu, variant: str | None = None) -> list[Estimate]:
+    """Every plan that is worth a thought, fastest first."""
     wanted = {variant} if variant else {"prefill", "decode"} if _few_rows(problem, gpu) else {"prefill"}
     plans = [plan for plan in candidates(problem, gpu) if plan.variant in wanted]
-    if not plans:
-        raise ValueError(f"no {variant or 'attention'} kernel fits in {gpu.shared_bytes} bytes of shared memory")
-    return min((estimate(plan, problem, gpu) for plan in plans), key=lambda found: found.seconds)
+    return sorted((estimate(plan, problem, gpu) for plan in plans), key=lambda found: found.seconds)
 
 
 def _few_rows(problem: Problem, gpu: Gpu) -> bool:
@@ -59,6 +64,8 @@ def estimate(plan: Plan, problem: Problem, gpu: Gpu) -> Estimate:
     waves = programs / gpu.multiprocessors if density < 1 else ceil_div(programs, gpu.multiprocessors)
     busiest = max(waves * (steps + (0.5 if plan.kernel == "hopper" else 1)), longest + 1)
     arithmetic = busiest * _step_seconds(plan, problem, gpu)
+    for work, size in ((problem.on_queries, problem.key_size), (problem.on_result, problem.value_size)):
+        arithmetic += waves * (_row_seconds(work, plan.rows * size, gpu) + _MEMORY_LATENCY / 2) if work else 0
 
     bandwidth = gpu.bandwidth * _ATTAINED_BANDWIDTH
     tile_bytes = plan.keys * (problem.key_size + problem.value_size) * problem.itemsize
@@ -113,4 +120,23 @@ def _step_seconds(plan: Plan, problem: Problem, gpu: Gpu) -> float:
     power = 3 if hopper else 1.5
     softmax *= 0.8 if hopper and plan.warps == 12 else 1
     matmuls *= 1 if hopper else 1.6
-    return ((matmuls**power + softmax**power) ** (1 / power) + fixed) * gpu.multiprocessors
+    on_keys = _row_seconds(problem.on_keys, plan.keys * problem.key_size, gpu)
+    on_values = _row_seconds(problem.on_values, plan.keys * problem.value_size, gpu)
+    return ((matmuls**power + softmax**power) ** (1 / power) + fixed) * gpu.multiprocessors + on_keys + on_values
+
+
+def _row_seconds(work: RowWork | None, elements: int, gpu: Gpu) -> float:
+    """One multiprocessor's time for elementwise work on a tile. Its loads come from the L2 cache."""
+    if work is None:
+        return 0.0
+    instructions = work.operations + work.loaded_bytes * (2 if work.scattered else 0.25)
+    loads = work.loaded_bytes / (gpu.bandwidth * _L2_SPEEDUP)
+    return elements * max(2 * instructions / gpu.single_flops, loads) * gpu.multiprocessors
+
+
+def pays_to_absorb(with_it: Problem, without: Problem, stored_bytes: int, gpu: Gpu, variant: str | None) -> bool:
+    """Whether elementwise work is faster inside the attention than in a kernel of its own that stores so many bytes."""
+    apart = _LAUNCH_SECONDS + 2 * stored_bytes / (gpu.bandwidth * _ATTAINED_BANDWIDTH)
+    return any(
+        inside.seconds < choose(without, gpu, variant).seconds + apart for inside in ranked(with_it, gpu, variant)
+    )

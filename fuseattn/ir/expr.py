@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,8 +102,8 @@ ROW_SUM = variable("row_sum")  # the sum of exp(modified score - row_max); zero 
 WEIGHTED = variable("weighted")  # the same sum, each term times its value
 
 
-def walk(*roots: Expr) -> list[Expr]:
-    """Every node below the roots once, arguments first."""
+def walk(*roots: Expr, closed: Container[Expr] = ()) -> list[Expr]:
+    """Every node below the roots once, arguments first. It does not look inside `closed` nodes."""
     seen: dict[Expr, None] = {}
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -112,7 +112,7 @@ def walk(*roots: Expr) -> list[Expr]:
             seen[expr] = None
         elif expr not in seen:
             stack.append((expr, True))
-            stack.extend((arg, False) for arg in reversed(expr.args))
+            stack.extend((arg, False) for arg in reversed(expr.args) if expr not in closed)
     return list(seen)
 
 

@@ -76,6 +76,16 @@ def matrix_load(score: Expr) -> Expr | None:
     return None
 
 
+def key_vectors(*scores: Expr) -> list[Expr]:
+    """The largest parts that load something and vary with the key alone, which every row of a tile shares."""
+
+    def is_vector(expr: Expr) -> bool:
+        return {"key", "load"} <= expr.reads and not expr.reads & {"query", "score"}
+
+    vectors = set(filter(is_vector, walk(*scores)))
+    return [expr for expr in walk(*scores, closed=vectors) if expr in vectors]
+
+
 @functools.lru_cache(maxsize=1024)
 def distance_function(score: Expr) -> Expr | None:
     """A costly part that reads the query and the key only through their distance, and so fits in a table."""

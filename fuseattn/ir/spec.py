@@ -14,6 +14,7 @@ MAX_NODES = 200
 MAX_HEAD_SIZE = 256
 
 _ROW = {"batch", "head", "group", "query", "scalar", "load"}
+_KEY_ROW = {"batch", "head", "key", "scalar", "load"}
 SCORE_READS = _ROW | {"key"}
 _STATISTICS = {"row_max", "row_sum"}
 
@@ -32,12 +33,18 @@ class Spec:
     layout: tuple[int, ...] = (0, 1, 2, 3, 4)  # the result's axes, outermost in memory first
     row_outputs: tuple[Expr, ...] = ()  # further results, one number a row, such as a log-sum-exp
     variant: str | None = None  # None leaves it to the cost model
+    # An element of Q, K or V, where the kernel computes it. The operator's argument then gives only its shape and type.
+    operands: tuple[Expr | None, Expr | None, Expr | None] = (None, None, None)
+    autotune: bool = False  # whether to time the cost model's best plans
 
     def __post_init__(self) -> None:
         _check_root("score", self.score, SCORE_READS | {"score"})
         _check_root("output", self.output, _ROW | _STATISTICS | {"feature", "weighted"})
         for row_output in self.row_outputs:
             _check_root("row output", row_output, _ROW | _STATISTICS)
+        for operand, allowed in zip(self.operands, (_ROW, _KEY_ROW, _KEY_ROW), strict=True):
+            if operand is not None:
+                _check_root("operand", operand, allowed | {"feature"})
         if not self.dtype.is_float:
             raise SpecError(f"the result cannot have type {self.dtype.value}")
         if sorted(self.layout) != list(range(5)):
@@ -47,7 +54,7 @@ class Spec:
 
     @property
     def roots(self) -> tuple[Expr, ...]:
-        return self.score, self.output, *self.row_outputs
+        return self.score, self.output, *self.row_outputs, *filter(None, self.operands)
 
     @functools.cached_property
     def loads(self) -> frozenset[tuple[int, int]]:

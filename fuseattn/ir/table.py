@@ -121,7 +121,7 @@ _ROWS = [
     Op("exp2", "f", lambda x: 2.0**x, torch.exp2, "math.exp2({0})", approximate="tl.exp2({0})", costly=True),
     Op("rsqrt", "f", lambda x: 1 / math.sqrt(x), torch.rsqrt, "math.rsqrt({0})", _within(0, math.inf), costly=True),
     Op("sigmoid", "f", lambda x: 0.5 + 0.5 * math.tanh(x / 2), torch.sigmoid,
-       "helpers.divide(1.0, 1.0 + math.exp(-{0}))", approximate="1.0 / (1.0 + tl.exp(-{0}))", costly=True),
+       "helpers.divide(1.0, 1.0 + math.exp(-{0}))", approximate="helpers.fast_sigmoid({0})", costly=True),
     _function("exp", approximate="tl.exp({0})"),
     _function("tanh", approximate="helpers.fast_tanh({0})"),
     _function("expm1"),

@@ -16,7 +16,7 @@ from .masks import Mask
 from .spec import MAX_NODES, SCORE_READS, Spec, SpecError, verify
 
 _NAMED = {leaf.op: leaf for leaf in (SCORE, ROW_MAX, ROW_SUM, WEIGHTED)} | {"True": const(True), "False": const(False)}
-_SPEC_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", "variant")
+_SPEC_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", "variant", "q", "k", "v", "autotune")
 
 
 def spec_text(spec: Spec) -> str:
@@ -26,7 +26,7 @@ def spec_text(spec: Spec) -> str:
         [spec.dtype.value],
         spec.layout,
         spec.row_outputs,
-        [spec.variant] * bool(spec.variant),
+        *([word] if word else [] for word in (spec.variant, *spec.operands, spec.autotune)),
     ]
     return _text(dict(zip(_SPEC_FIELDS, words, strict=True)))
 
@@ -65,12 +65,18 @@ def parse_spec(text: str) -> Spec:
     """The spec that `spec_text` printed. Anything else raises `SpecError`."""
     names, fields = _statements(text, _SPEC_FIELDS)
     try:
-        (score,), (output,), (dtype,), (variant,) = *(fields[f] for f in _SPEC_FIELDS[:3]), fields.get("variant", [""])
+        (score,), (output,), (dtype,) = (fields[name] for name in _SPEC_FIELDS[:3])
+        (variant,), *operands, (autotune,) = (fields.get(name, [""]) for name in _SPEC_FIELDS[5:])
+        (q,), (k,), (v,) = operands
         layout = tuple(map(int, fields["layout"]))
     except (KeyError, ValueError) as error:
         raise SpecError(f"a field is missing or malformed: {error}") from None
     rows = tuple(_operand(word, names) for word in fields.get("row_outputs", ()))
-    return Spec(_operand(score, names), _operand(output, names), _dtype(dtype), layout, rows, variant or None)
+    if autotune not in ("", "True"):
+        raise SpecError(f"autotune cannot be {autotune[:60]!r}")
+    queries, keys, values = (_operand(word, names) if word else None for word in (q, k, v))
+    roots = _operand(score, names), _operand(output, names)
+    return Spec(*roots, _dtype(dtype), layout, rows, variant or None, (queries, keys, values), bool(autotune))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -32,9 +32,20 @@ def run(call: Call) -> None:
     ]
     with torch.autocast(call.q.device.type, enabled=False):
         for batch, head in itertools.product(*cuts[:2]):
-            k, v = call.k[batch, head, 0].float(), call.v[batch, head, 0].float()
+            k, v = (_operand(call, n, (batch, head, slice(0, 1), slice(0, call.k.shape[3])))[:, :, 0] for n in (1, 2))
             for group, query in itertools.product(*cuts[2:]):
                 _run_block(call, (batch, head, group, query), k, v)
+
+
+def _operand(call: Call, which: int, block: tuple[slice, ...]) -> Tensor:
+    """A block of Q, K or V, in float32."""
+    given, row = (call.q, call.k, call.v)[which][block], call.spec.operands[which]
+    if row is None:
+        return given.float()
+    names = ("batch", "head", "group", "key" if which else "query", "feature")
+    cuts = (*block, slice(0, given.shape[4]))
+    leaves = {name: _along(axis, cut, given.device) for axis, (name, cut) in enumerate(zip(names, cuts, strict=True))}
+    return evaluate(row, leaves, call.captured, given.device).to(given.dtype).float().expand_as(given)
 
 
 def _run_block(call: Call, block: tuple[slice, ...], k: Tensor, v: Tensor) -> None:
@@ -42,7 +53,7 @@ def _run_block(call: Call, block: tuple[slice, ...], k: Tensor, v: Tensor) -> No
     names = ("batch", "head", "group", "query")
     leaves = {name: _along(axis, cut, device) for axis, (name, cut) in enumerate(zip(names, block, strict=True))}
     visited = _visited_keys(call, block[3], leaves)
-    q = call.q[block].float()
+    q = _operand(call, 0, block)
     dots = (q.flatten(2, 3) @ k[:, :, visited].mT).unflatten(2, q.shape[2:4])
     scores = evaluate(
         call.spec.score, leaves | {"key": _along(4, visited, device), "score": dots}, call.captured, device

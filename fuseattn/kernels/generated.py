@@ -13,13 +13,13 @@ import triton
 import triton.language as tl
 
 from ..ir.evaluate import Captured
-from ..ir.expr import Expr, walk
-from ..ir.masks import Mask, without_mask
+from ..ir.expr import Expr
+from ..ir.masks import Mask
 from ..ir.spec import Spec
 from . import helpers
 from .devices import INTERPRETING
 from .printer import Signature
-from .source import schedule_source, site_source, table_source
+from .source import Setting, schedule_source, site_source, table_source
 
 math: Any
 if INTERPRETING:
@@ -44,7 +44,7 @@ class Generated:
         scope: dict[str, Any] = {"__name__": name, "tl": tl, "helpers": helpers, "math": math}
         exec(compile(source, filename, "exec"), scope)
         functions = {key: triton.jit(value) for key, value in scope.items() if isinstance(value, types.FunctionType)}
-        vars(self).update(functions, **facts)
+        vars(self).update(functions, **{k: tl.constexpr(v) if type(v) is int else v for k, v in facts.items()})
         keys = [] if INTERPRETING else [function.cache_key for function in functions.values()]
         self._name = f"site_{_digest(repr((source, keys, facts)))}"
 
@@ -79,15 +79,9 @@ _generated = functools.cache(Generated)  # specs that differ only in their stati
 
 
 @functools.lru_cache(maxsize=1024)
-def site_functions(spec: Spec, signature: Signature, half: bool, ragged: bool, staged: Expr | None) -> Generated:
-    source = site_source(spec, signature, half, ragged, staged)
-    return _generated(
-        source.text,
-        masked_scale=source.masked_scale,
-        unmasked_scale=source.unmasked_scale,
-        unmasked_reads_staged=staged in walk(without_mask(spec.score)),
-        has_row_outputs=bool(spec.row_outputs),
-    )
+def site_functions(spec: Spec, setting: Setting) -> Generated:
+    source = site_source(spec, setting)
+    return _generated(source.text, **source.facts)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -50,6 +50,28 @@ def fast_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fast_sigmoid(x: tl.tensor) -> tl.tensor:
+    bottom = 1.0 + tl.exp2(x * -1.4426950408889634)
+    if INTERPRETING:
+        result = 1.0 / bottom
+    else:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [bottom], tl.float32, True, 1)
+    return result
+
+
+@triton.jit
+def select(condition: tl.tensor, chosen: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """`tl.where` on float32. Left to LLVM, each half of a compound condition costs a selection of its own."""
+    if INTERPRETING:
+        result = tl.where(condition, chosen, other)
+    else:
+        result = tl.inline_asm_elementwise(
+            "selp.f32 $0, $2, $3, $1;", "=f,b,f,f", [condition, chosen, other], tl.float32, True, 1
+        )
+    return result
+
+
+@triton.jit
 def at_most(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """`left <= right` on int32. Left to LLVM, a tile of these is packed into bits, at three times the cost."""
     if INTERPRETING:
@@ -60,5 +82,5 @@ def at_most(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L1 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+def prefetch(pointers: tl.tensor, LEVEL: tl.constexpr) -> None:
+    tl.inline_asm_elementwise(f"prefetch.global.L{LEVEL} [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)

@@ -17,6 +17,7 @@ from ..ir.scores import distance_function
 from .call import Call
 from .distance_table import prepare_table
 from .generated import flatten, signature_of, site_functions
+from .source import Setting
 
 Launch = Callable[[Call], None]
 
@@ -28,12 +29,13 @@ def with_strides(tensor: Tensor) -> tuple[Tensor | int, ...]:
 class SiteArguments:
     """The generated functions, and for each call the `captured` argument that they take."""
 
-    def __init__(self, like: Call, ragged: bool, staged: Expr | None = None) -> None:
+    def __init__(self, like: Call, ragged: bool, staged: Expr | None = None, stages_vectors: bool = False) -> None:
         self._with_table = prepare_table(like)
         signature = signature_of(like.captured)
         if distance_function(like.spec.score):
             signature = replace(signature, ranks=(*signature.ranks, 4))
-        self.functions = site_functions(like.spec, signature, like.q.element_size() == 2, ragged, staged)
+        head_sizes, half = (like.k.shape[4], like.v.shape[4]), like.q.element_size() == 2
+        self.functions = site_functions(like.spec, Setting(signature, head_sizes, half, ragged, staged, stages_vectors))
 
     def captured(self, call: Call) -> tuple[Any, ...]:
         return flatten((call.q.shape[3], *call.v.shape[3:]), self._with_table(call))

@@ -29,7 +29,8 @@ def suits_tma(call: Call) -> bool:
         size > 1 and not stride for t in (call.k, call.v) for size, stride in zip(t.shape, t.stride(), strict=True)
     )
     copies_pay = call.q.shape[2] * call.q.shape[3] >= _WORTH_A_COPY and not repeated
-    return call.out.element_size() == 2 and (copies_pay or all(map(readable_by_tma, (call.q, call.k, call.v))))
+    fetched = (call.k, call.v) if call.spec.operands[0] else (call.q, call.k, call.v)
+    return call.out.element_size() == 2 and (copies_pay or all(map(readable_by_tma, fetched)))
 
 
 def _matrix_strides(call: Call) -> tuple[Tensor, dict[str, int], list[tuple[int, int]]] | None:

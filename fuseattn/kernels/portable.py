@@ -6,6 +6,7 @@ An operand is (pointer, strides...), and `grid` is (heads, group, query tiles) f
 import triton
 import triton.language as tl
 
+from .rows import joined
 from .softmax import LOG2_E, LOWEST, softmax_step, true_max
 from .walk import key_start, plan_walk
 
@@ -31,6 +32,20 @@ def _load_keys(pointers: tl.tensor, valid: tl.tensor, SIZE: tl.constexpr, GUARD:
 
 
 @triton.jit
+def _computed(
+    row: tl.constexpr,
+    at: tl.tuple,
+    position: tl.tensor,
+    captured: tl.tuple,
+    dtype: tl.constexpr,
+    PIECE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    pieces = row(at, position[:, None], tl.arange(0, PIECE)[None, :], captured)
+    return joined(pieces, tl.zeros([position.shape[0], PIECE], dtype), 0, WIDTH)
+
+
+@triton.jit
 def _sweep(
     state: tl.tuple,
     operands: tl.tuple,
@@ -53,26 +68,41 @@ def _sweep(
     for step in range(steps[0], steps[1]):
         start = key_start(step, walk, schedule, tiles)
         key = start + offsets
-        k_tile = _load_keys(k_first + start.to(tl.int64) * k[4], key < captured[1], tiles.key_size, guard)
+        nearest = tl.minimum(key, captured[1] - 1) if guard else key
+        if site.k_piece:
+            k_tile = _computed(site.k, shared, nearest, captured, q.dtype, site.k_piece, tiles.key_width)
+        else:
+            k_tile = _load_keys(k_first + start.to(tl.int64) * k[4], key < captured[1], tiles.key_size, guard)
         dots = tl.dot(q, tl.trans(k_tile), input_precision=tiles.precision)
         weights, decay, row_max = softmax_step((dots,), row_max, at, query, key, captured, site, tiles, MASKED)
         row_sum = row_sum * decay + tl.sum(weights, 1)
-        v_tile = _load_keys(v_first + start.to(tl.int64) * v[4], key < captured[1], tiles.value_size, guard)
+        if site.v_piece:
+            v_tile = _computed(
+                site.v, shared, nearest, captured, v[0].dtype.element_ty, site.v_piece, tiles.value_width
+            )
+        else:
+            v_tile = _load_keys(v_first + start.to(tl.int64) * v[4], key < captured[1], tiles.value_size, guard)
         weights = weights.to(v_tile.dtype)
         weighted = tl.dot(weights, v_tile, weighted * decay[:, None], input_precision=tiles.precision)
     return weighted, row_max, row_sum
 
 
 @triton.jit
-def _begin(q: tl.tuple, at: tl.tuple, query: tl.tensor, captured: tl.tuple, tiles: tl.constexpr) -> tl.tuple:
-    feature = tl.arange(0, tiles.key_width)[None, :]
-    valid = (query[:, None] < captured[0]) & (feature < tiles.key_size)
+def _begin(
+    q: tl.tuple, at: tl.tuple, query: tl.tensor, captured: tl.tuple, site: tl.constexpr, tiles: tl.constexpr
+) -> tl.tuple:
+    if site.q_piece:
+        q_tile = _computed(site.q, at, query, captured, q[0].dtype.element_ty, site.q_piece, tiles.key_width)
+    else:
+        feature = tl.arange(0, tiles.key_width)[None, :]
+        valid = (query[:, None] < captured[0]) & (feature < tiles.key_size)
+        q_tile = tl.load(_rows_of(q, at, query[:, None], feature), valid, 0.0)
     state = (
         tl.zeros([tiles.rows, tiles.value_width], tl.float32),
         tl.full([tiles.rows], LOWEST, tl.float32),
         tl.zeros([tiles.rows], tl.float32),
     )
-    return tl.load(_rows_of(q, at, query[:, None], feature), valid, 0.0), state
+    return q_tile, state
 
 
 @triton.jit
@@ -116,7 +146,7 @@ def fuseattn_prefill(
     first = (query_tiles - 1 - tl.program_id(0) % query_tiles) * tiles.rows  # late queries tend to see more keys
     query = first + tl.arange(0, tiles.rows)
     walk = plan_walk(at, first, tl.minimum(first + tiles.rows, captured[0]) - 1, captured, schedule, site, tiles)
-    q_tile, state = _begin(q, at, query, captured, tiles)
+    q_tile, state = _begin(q, at, query, captured, site, tiles)
     operands = (q_tile, k, v, schedule)
     state = _sweep(state, operands, (0, walk[0]), walk, at, query, captured, site, tiles, True)
     state = _sweep(state, operands, (walk[0], walk[1]), walk, at, query, captured, site, tiles, False)
@@ -152,7 +182,7 @@ def fuseattn_decode(
     # The first splits hold the masked tiles, so they are the ones to get a smaller share.
     share, extra = walk[1] // splits, splits - walk[1] % splits
     steps = (split * share + tl.maximum(split - extra, 0), (split + 1) * share + tl.maximum(split + 1 - extra, 0))
-    q_tile, state = _begin(q, at, query, captured, tiles)
+    q_tile, state = _begin(q, at, query, captured, site, tiles)
     operands = (q_tile, k, v, schedule)
     if tiles.overlap_launch:
         tl.extra.cuda.gdc_launch_dependents()

@@ -7,7 +7,7 @@ then each tensor followed by its strides. Only numbers and names from the operat
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir.build import apply, key_side, summed
@@ -37,27 +37,32 @@ class Signature:
 
 class Printer:
     def __init__(
-        self, signature: Signature, approximate: bool = False, staged: Expr | None = None, keys_exist: bool = False
+        self,
+        signature: Signature,
+        approximate: bool = False,
+        given: Mapping[Expr, str] | None = None,
+        in_range: Collection[str] = (),
     ) -> None:
+        """The kernel itself fetches the `given` expressions, and keeps the axes `in_range` so that loads need no guard."""
         self.lines: list[str] = []
         self._signature = signature
-        self._approximate, self._staged = approximate, staged
-        self._guards = {axis: text for axis, text in _IN_RANGE.items() if not (keys_exist and axis == "key")}
+        self._approximate, self._given = approximate, given or {}
+        self._guards = {axis: text for axis, text in _IN_RANGE.items() if axis not in in_range}
         self._names: dict[Expr, str] = {}
         self._wide: set[Expr] = set()  # integers held in 64 bits
 
     def function(self, name: str, parameters: str, result: str) -> str:
         clamp = [_LAST_QUERY_AT_MOST] * any(
-            e.op == "load" and "query" in e.reads for e in self._names if e is not self._staged
+            e.op == "load" and "query" in e.reads for e in self._names if e not in self._given
         )
         return "\n    ".join([f"def {name}({parameters}, captured):", *clamp, *self.lines, f"return {result}"]) + "\n"
 
     def name(self, root: Expr) -> str:
-        for expr in walk(root):
+        for expr in walk(root, closed=self._given):
             if expr in self._names:
                 continue
             if expr.args or expr.op == "load":
-                text = self._load(expr) if expr.op == "load" else self._operation(expr)
+                text = self._load(expr) if expr.op == "load" or expr in self._given else self._operation(expr)
                 self._names[expr] = f"v{len(self.lines)}"
                 self.lines.append(f"{self._names[expr]} = {text}")
             else:
@@ -82,14 +87,13 @@ class Printer:
         return " + ".join([f"captured[{self._signature.position(load.value)}]", *self.offsets(load)])
 
     def _load(self, expr: Expr) -> str:
-        pointer = self.pointer(expr)
         guard = " & ".join(text for axis, text in self._guards.items() if axis in expr.reads)
-        text = "tile[1]" if expr is self._staged else f"tl.load({pointer}{f', {guard}, 0' if guard else ''})"
+        text = self._given.get(expr) or f"tl.load({self.pointer(expr)}{f', {guard}, 0' if guard else ''})"
         if expr.dtype is DType.INT64:
             self._wide.add(expr)
         if expr.dtype is DType.BOOL:
             return f"{text} != 0"
-        return f"{text}.to({'tl.float32' if expr.dtype.is_float else _integer_type(expr.dtype is DType.INT64)})"
+        return f"{text}.to({held_type(expr)})"
 
     def _operation(self, expr: Expr) -> str:
         names = self._operands(expr)
@@ -100,13 +104,14 @@ class Printer:
         row = OPS[expr.op]
         template = row.triton
         if expr.op == "cast":
-            target = "tl.float32" if expr.dtype.is_float else _integer_type(expr.dtype is DType.INT64)
-            template = f"tl.cast({{0}}, {target})"
+            template = f"tl.cast({{0}}, {held_type(expr)})"
         elif expr.op == "le" and {"query", "key"} <= expr.reads and all(map(self._is_narrow, expr.args)):
             template = "helpers.at_most({0}, {1})"
+        elif expr.op == "where" and "score" in expr.reads and expr.args[0].op in ("logical_and", "logical_or"):
+            template = "helpers.select({0}, {1}, {2})"
         elif expr.op in _TRUNCATING and all(arg.bounds[0] >= 0 for arg in expr.args):
             template = _TRUNCATING[expr.op]
-        elif self._approximate and row.approximate and expr.reads & {"score", "row_sum"}:
+        elif self._approximate and row.approximate and expr.reads & {"score", "row_sum", "feature"}:
             template = row.approximate
         elif expr.op == "div" and expr.args[1].is_const and expr.args[1].value:
             # As eager does on a GPU. The interpreter stands in for the CPU, which divides.
@@ -149,6 +154,10 @@ def _row_and_key_parts(position: Expr) -> list[Expr]:
 def _fits_int32(expr: Expr) -> bool:
     low, high = DType.INT32.limits
     return low <= expr.bounds[0] and expr.bounds[1] <= high
+
+
+def held_type(expr: Expr) -> str:
+    return "tl.float32" if expr.dtype.is_float else _integer_type(expr.dtype is DType.INT64)
 
 
 def _integer_type(wide: bool) -> str:

@@ -3,69 +3,135 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+from ..cost.candidates import MAX_KEY_VECTORS
+from ..cost.problem import power_of_two
+from ..ir.dtypes import DType
 from ..ir.expr import Expr, const, find, walk
 from ..ir.masks import Mask, find_mask, without_mask
-from ..ir.scores import distance_function, separate_distances, split_scale, with_distance_table
+from ..ir.rows import pieces, tile_loads
+from ..ir.scores import distance_function, key_vectors, separate_distances, split_scale, with_distance_table
 from ..ir.spec import Spec
 from ..ir.tiles import RowBounds, key_ranges
-from .printer import Printer, Signature
+from .printer import Printer, Signature, held_type
+
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the generated code depends on, besides the spec."""
+
+    signature: Signature  # if the score has a `distance_function`, the last tensor is its table
+    head_sizes: tuple[int, int]  # of K and of V
+    half: bool  # with 16-bit operands, the code may use approximate functions
+    ragged: bool = False
+    staged: Expr | None = None  # a load that the kernel fetches tile by tile
+    stages_vectors: bool = False  # whether the kernel computes `key_vectors` once for all its rows
 
 
 @dataclass(frozen=True)
 class SiteSource:
     text: str
-    # The positive factor left out of each score function, to join log2(e) in the exponent. None where unsafe.
-    masked_scale: float | None
-    unmasked_scale: float | None
+    facts: dict[str, Any]  # the constants that the kernels read beside the functions
 
 
-def site_source(spec: Spec, signature: Signature, half: bool, ragged: bool, staged: Expr | None) -> SiteSource:
-    """With `half` operands the score may use approximate functions. The kernel itself supplies the `staged` load.
+def site_source(spec: Spec, setting: Setting) -> SiteSource:
+    parts = [part(spec, setting) for part in (_scores, _ranges, _operands, _results, _prefetches)]
+    facts = {name: fact for part in parts for name, fact in part.facts.items()}
+    return SiteSource("\n\n".join(part.text for part in parts if part.text), facts)
 
-    If the score has a `distance_function`, the last tensor is its table.
-    """
-    tabulated = distance_function(spec.score)
-    ranges = key_ranges(find_mask(spec.score))
-    functions, scales = [], []
+
+def _scores(spec: Spec, setting: Setting) -> SiteSource:
+    """Each function may leave out a positive factor, its scale, to join log2(e) in the exponent."""
+    signature, half, staged = setting.signature, setting.half, setting.staged
+    bodies, facts = {}, dict[str, Any]()
     for name, expr in (("masked", spec.score), ("unmasked", without_mask(spec.score))):
-        body, scale = (half and split_scale(expr)) or (expr, None)
-        scales.append(scale)
-        body = with_distance_table(body, tabulated, len(signature.ranks) - 1)
-        printer = Printer(signature, approximate=half, staged=staged, keys_exist=name == "unmasked" or not ragged)
-        result = printer.name(separate_distances(body) if half else body)
+        body, facts[f"{name}_scale"] = (half and split_scale(expr)) or (expr, None)
+        body = with_distance_table(body, distance_function(spec.score), len(signature.ranks) - 1)
+        bodies[name] = separate_distances(body) if half else body
+    vectors = key_vectors(*bodies.values())[:MAX_KEY_VECTORS] if setting.stages_vectors else []
+    given = {vector: f"tile[1][{n}]" for n, vector in enumerate(vectors)} | ({staged: "tile[2]"} if staged else {})
+    functions = []
+    for name, body in bodies.items():
+        printer = Printer(signature, half, given, in_range=["key"] * (name == "unmasked" or not setting.ragged))
+        result = printer.name(body)
         if "score" not in body.reads:
             result = f"tl.where(tile[0] == tile[0], {result}, {result})"
         functions.append(printer.function(name, "tile, at, query, key", result))
-
-    printer = Printer(signature)
-    ends = ", ".join(f"(zero + {printer.name(end)}).to(tl.int32)" for end in (*ranges.visit, *ranges.full))
-    printer.lines.append("zero = first_query * 0")
-    functions.append(printer.function("key_ranges", "at, first_query, last_query", ends))
-
-    printer = Printer(signature, approximate=half and spec.dtype.is_half)
-    result = printer.name(spec.output)
-    functions.append(printer.function("output", "weighted, row_max, row_sum, at, query, feature", result))
-
-    printer = Printer(signature)
-    results = "".join(f"{printer.name(expr)}, " for expr in spec.row_outputs) or "row_sum,"
-    functions.append(printer.function("row_outputs", "row_max, row_sum, at, query", f"({results})"))
-
-    printer = Printer(signature)
-    for vector in find(spec.score, _is_plain_vector):
-        printer.lines.append(f"helpers.prefetch({printer.pointer(vector)})")
-    functions.append(printer.function("prefetch", "at, query, key", "key"))
-
-    if staged is not None:
+    if vectors:
+        printer = Printer(signature, in_range=["key"])
+        results = "".join(f"{printer.name(vector)}.to({held_type(vector)}), " for vector in vectors)
+        functions.append(printer.function("key_vectors", "at, key", f"({results})"))
+    if staged:
         printer = Printer(signature)
         offsets = printer.offsets(staged, lambda at: not at.reads & {"query", "key"})
         functions.append(printer.function("staged_offset", "at", " + ".join(["at[0].to(tl.int64) * 0", *offsets])))
-    return SiteSource("\n\n".join(functions), *scales)
+    unmasked = walk(bodies["unmasked"])
+    facts |= {
+        "vector_count": len(vectors),
+        "vector_types": tuple(map(_type_name, vectors)),
+        "unmasked_reads_vectors": any(vector in unmasked for vector in vectors),
+        "unmasked_reads_staged": staged in unmasked,
+        "half": half,
+    }
+    return SiteSource("\n\n".join(functions), facts)
 
 
-def _is_plain_vector(expr: Expr) -> bool:
-    direct = expr.op == "load" and not any("load" in at.reads for at in expr.args)
-    return direct and ("query" in expr.reads) != ("key" in expr.reads)
+def _type_name(expr: Expr) -> str:
+    return "fp32" if expr.dtype.is_float else "int64" if expr.dtype is DType.INT64 else "int32"
+
+
+def _ranges(spec: Spec, setting: Setting) -> SiteSource:
+    ranges, printer = key_ranges(find_mask(spec.score)), Printer(setting.signature)
+    ends = ", ".join(f"(zero + {printer.name(end)}).to(tl.int32)" for end in (*ranges.visit, *ranges.full))
+    printer.lines.append("zero = first_query * 0")
+    return SiteSource(printer.function("key_ranges", "at, first_query, last_query", ends), {})
+
+
+def _operands(spec: Spec, setting: Setting) -> SiteSource:
+    """A function for each operand that the kernel computes. It gives the row in pieces, whose width is a fact."""
+    functions, facts = [], {}
+    key_size, value_size = setting.head_sizes
+    for name, row, size in zip("qkv", spec.operands, (key_size, key_size, value_size), strict=True):
+        facts[f"{name}_piece"] = 0
+        if row is None:
+            continue
+        printer = Printer(setting.signature, setting.half, in_range=["key", "feature"])
+        if found := pieces(row, size):
+            facts[f"{name}_piece"], results = size // len(found), list(map(printer.name, found))
+        else:
+            printer.lines += [f"in_head = feature < {size}", f"feature = tl.minimum(feature, {size - 1})"]
+            facts[f"{name}_piece"], results = power_of_two(size), [f"tl.where(in_head, {printer.name(row)}, 0.0)"]
+        position = "query" if name == "q" else "key"
+        functions.append(printer.function(name, f"at, {position}, feature", f"({', '.join(results)},)"))
+    return SiteSource("\n\n".join(functions), facts)
+
+
+def _results(spec: Spec, setting: Setting) -> SiteSource:
+    printer = Printer(setting.signature, approximate=setting.half and spec.dtype.is_half)
+    output = printer.function("output", "weighted, row_max, row_sum, at, query, feature", printer.name(spec.output))
+    printer = Printer(setting.signature)
+    results = "".join(f"{printer.name(expr)}, " for expr in spec.row_outputs) or "row_sum,"
+    rows = printer.function("row_outputs", "row_max, row_sum, at, query", f"({results})")
+    return SiteSource(f"{output}\n\n{rows}", {"has_row_outputs": bool(spec.row_outputs)})
+
+
+def _prefetches(spec: Spec, setting: Setting) -> SiteSource:
+    """For a kernel that knows its next queries ahead of time. Each function asks for what they will load."""
+    row_loads = find(spec.score, lambda expr: expr.op == "load" and "query" in expr.reads and "key" not in expr.reads)
+    wanted = {
+        "rows": [load for load in row_loads if not any("load" in at.reads for at in load.args)],
+        "queries": tile_loads(spec.operands[0]) if spec.operands[0] else [],
+        "results": tile_loads(spec.output),
+    }
+    functions = []
+    for name, loads in wanted.items():
+        printer = Printer(setting.signature, in_range=["feature"])
+        for load in loads:
+            printer.lines.append(f"helpers.prefetch({printer.pointer(load)}, {1 if name == 'rows' else 2})")
+        functions += [printer.function(f"prefetch_{name}", "at, query, feature", "query")] * bool(loads)
+    return SiteSource("\n\n".join(functions), {f"prefetches_{name}": bool(loads) for name, loads in wanted.items()})
 
 
 def schedule_source(mask: Mask, signature: Signature) -> tuple[str, bool]:
@@ -82,5 +148,5 @@ def schedule_source(mask: Mask, signature: Signature) -> tuple[str, bool]:
 
 
 def table_source(function: Expr, signature: Signature) -> str:
-    printer = Printer(signature, keys_exist=True)
+    printer = Printer(signature, in_range=["key"])
     return printer.function("entry", "at, query, key", printer.name(function))

@@ -34,6 +34,11 @@ class Axes:
     def rows(self) -> tuple[Sequence[Variable], ...]:
         return self.batch, self.head, self.group, self.query
 
+    def of_operand(self, which: int) -> tuple[Sequence[Variable], ...]:
+        """The five axes of Q, K or V."""
+        rows = (self.batch, self.head, (), self.key) if which else self.rows
+        return *rows, self.feature if which == 2 else self.summed
+
 
 def split_batch(
     sizes: Sizes, variables: list[Variable], grouped: bool, views: Iterable[View]
@@ -82,9 +87,9 @@ def _slot(items: list, item: object) -> int:
 class Lowering:
     """Turns a lifted expression into one over the kernel's axes, whose tensors and symbols are slots."""
 
-    def __init__(self, sizes: Sizes, axes: Axes) -> None:
+    def __init__(self, sizes: Sizes, axes: Axes, slots: Slots | None = None) -> None:
         self._sizes, self._axes = sizes, axes
-        self.slots = Slots()
+        self.slots = slots or Slots()
 
     def __call__(self, root: Expr) -> Expr:
         return rewrite(root, self._leaf)

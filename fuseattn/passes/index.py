@@ -91,6 +91,11 @@ class Indexer:
         self.sizes = sizes
         self._inner_sizes: dict[tuple[str | int, ...], Size] = {}
 
+    def copy(self) -> Indexer:
+        twin = Indexer(self.sizes)
+        twin._inner_sizes = dict(self._inner_sizes)
+        return twin
+
     def variables(self, path: tuple[str | int, ...], size: Size) -> list[Variable]:
         inner = self._inner_sizes.get(path)
         outer = inner is not None and quotient(size, inner)

@@ -17,10 +17,12 @@ from .axes import Axes, Lowering, Slots, split_batch
 from .contractions import Candidate, as_contraction, between, first_matmuls
 from .index import Indexer, Restart, Variable, variables_in, variables_of
 from .lift import Lifter, RangeCheck
+from .neighbours import Epilogue, lift_epilogue
 from .operands import Operand, View, find_operand, view_of
+from .pointwise import Unsupported
 from .refusal import NotAttention, Refusal
 from .sizes import Sizes
-from .tail import tail_of
+from .tail import arithmetic_in, tail_of
 from .trace import Value
 from .views import source_of
 
@@ -38,6 +40,16 @@ class Attention:
     slots: Slots
     row_outputs: tuple[View, ...]  # the values that the spec's row outputs replace
     checks: tuple[RangeCheck, ...]
+    indexer: Indexer
+
+    @property
+    def device(self) -> torch.device:
+        return self.operands[0].view.value.fake.device
+
+    @property
+    def inputs(self) -> list[Value]:
+        given = (operand.view.value for operand, row in zip(self.operands, self.spec.operands, strict=True) if not row)
+        return [*given, *self.slots.tensors]
 
 
 @dataclass(frozen=True)
@@ -49,14 +61,17 @@ class Match:
     absorbed: frozenset[Value]  # the part of that which comes before the first matmul or after the second
 
 
-def match(candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate] = ()) -> Match:
-    """Raises `Refusal` or `NotAttention`. `siblings` apply the same weights to other values, and will fuse too."""
+def match(candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate] = (), tail: Sequence[Value] = ()) -> Match:
+    """Raises `Refusal` or `NotAttention`. `siblings` apply the same weights to other values, and will fuse too.
+
+    The kernel takes on the `tail` if it can, and by default the copies and casts after the second matmul.
+    """
     products, from_outside = first_matmuls(candidate, sizes)
     if not products:
         raise refusal.scores_from_elsewhere() if from_outside else NotAttention
     if any(sizes.count(value.shape) == 0 for value in (*products, candidate.second.result, *products[0].inputs)):
         raise Refusal("it is empty", "nothing is lost: there is no work to fuse")
-    indexer, tail = Indexer(sizes), tail_of(candidate.second.result)
+    indexer, tail = Indexer(sizes), tail or tail_of(candidate.second.result)
     for _ in range(_MAX_RESTARTS):
         try:
             return _Attempt(candidate, indexer, products, tail).run(siblings)
@@ -93,15 +108,19 @@ class _Biases(Exception):
 
 
 class _Attempt:
-    def __init__(self, candidate: Candidate, indexer: Indexer, products: list[Value], tail: list[Value]) -> None:
+    def __init__(self, candidate: Candidate, indexer: Indexer, products: list[Value], tail: Sequence[Value]) -> None:
         self.candidate, self.indexer, self.sizes = candidate, indexer, indexer.sizes
         self.products, self.tail = products, tail
         second = candidate.second
         self.target = tail[-1] if tail else second.result
         self.target_index = tuple(indexer.axis(f"axis{n}", size) for n, size in enumerate(self.target.shape))
         index = self.target_index
+        self.tail_indices = {}
         for value in reversed(tail):
+            self.tail_indices[value] = index
             index = (source_of(indexer, value, index) or (value, index))[1]
+        self.tail_indices[second.result] = index
+        self.side_values: frozenset[Value] = frozenset()  # what the tail's arithmetic absorbs, such as a gate's sigmoid
         if tail and view_of(indexer, second.result, index) is None:
             raise _IrregularTail
         key = indexer.axis("key", second.length)
@@ -133,7 +152,8 @@ class _Attempt:
         assert result is not None
         lifted = self.lifter.lifted.items()
         followed = {value for (value, _), expr in lifted if expr.op != "load" or expr.value is not value}
-        absorbed = frozenset(self.tail).union(*(operand.bypassed for a in attentions for operand in a.operands)) - region
+        stepped_over = (value for a in attentions for operand in a.operands for value in operand.bypassed)
+        absorbed = self.side_values.union(self.tail, stepped_over) - region
         return Match(tuple(attentions), result, frozenset(region), absorbed.union(followed - region), absorbed)
 
     def _product_of(self, score: Expr) -> Expr:
@@ -188,13 +208,10 @@ class _Attempt:
         rows = [resolve(expr) for expr in (factor, *statistics.values())]
         scaled = substitute(score, {product: apply("mul", product, q.scale * k.scale)})
         dtype = FROM_TORCH[self.target.dtype] if alone else DType.FLOAT32
-        spec = Spec(
-            lower(scaled),
-            _weighted_by(lower(rows[0]), v.scale),
-            dtype,
-            self._layout(axes),
-            tuple(map(lower, rows[1:])),
-        )
+        lowered, output = lower(scaled), _weighted_by(lower(rows[0]), v.scale)
+        if arithmetic_in(self.tail):
+            output = self._epilogue(features, alone).after(output, lower)
+        spec = Spec(lowered, output, dtype, self._layout(axes), tuple(map(lower, rows[1:])))
         if sum(bool(expr.args) for expr in walk(*spec.roots)) > MAX_NODES:
             raise refusal.too_large()
         # Products of 16-bit numbers are exact in float32. Weights are rounded to V's type, as a narrow result allows.
@@ -203,7 +220,18 @@ class _Attempt:
         if self.target.dtype == torch.float32:
             v_dtype = torch.promote_types(v_dtype, self.candidate.weights.dtype)
         checks = tuple(dict.fromkeys(self.lifter.checks))
-        return Attention(spec, axes, (q, k, v), (qk_dtype, qk_dtype, v_dtype), lower.slots, tuple(statistics), checks)
+        dtypes = (qk_dtype, qk_dtype, v_dtype)
+        return Attention(spec, axes, (q, k, v), dtypes, lower.slots, tuple(statistics), checks, self.indexer)
+
+    def _epilogue(self, features: list[Variable], alone: bool) -> Epilogue:
+        try:
+            epilogue = lift_epilogue(self.indexer, self.candidate.second.result, self.tail, self.tail_indices, features)
+        except Unsupported:
+            raise _IrregularTail from None
+        if not alone:
+            raise _IrregularTail
+        self.side_values = epilogue.absorbed
+        return epilogue
 
     def _features(self, read_by_weights: set[Variable]) -> list[Variable]:
         """The variables that only the values read, as many of the innermost as make a head."""

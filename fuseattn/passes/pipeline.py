@@ -3,43 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import fx
 
-from ..cost.describe import describe
-from ..cost.gpus import Gpu
-from ..cost.roofline import Estimate, choose
+from ..cost.problem import Problem
+from ..cost.roofline import Estimate
 from ..errors import warn_of_fallback
-from ..ir.masks import find_mask
-from ..ir.tiles import key_ranges
 from ..options import Options
 from ..report.sites import Site
 from . import locate, traffic
 from . import torch_private as private
+from .absorb import with_epilogue, with_prologues
 from .contractions import Candidate, between, candidates, first_matmuls
-from .match import Attention, match
+from .match import Match, match
+from .planning import Hardware, Planner
 from .probe import probe
 from .refusal import NotAttention, Refusal
 from .sizes import Sizes
 from .splice import Choice, Splicer
-from .trace import Value
+from .trace import Step, Value
 
 _MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|attention|encoder_layer", re.IGNORECASE)
-_DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
-_MIN_SCHEDULED_KEYS = 512  # below this, a scan costs more than it can save
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """What the pass needs to know of the device that a site's tensors are on."""
-
-    gpu_of: Callable[[torch.device], Gpu]
-    runs_kernels: Callable[[torch.device], bool]
 
 
 def may_hold_attention(module: fx.GraphModule) -> bool:
@@ -59,6 +48,7 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, har
         found = list(candidates(trace, run.sizes))
     except Exception as error:
         return [_fault(error, next(n for n in reversed(module.graph.nodes) if n.op != "output"))]
+    run.next_step = {one.second.result: other.second.result.step for one, other in itertools.pairwise(found)}
     siblings = _siblings(found, run.sizes)
     sites = [site for candidate in found for site in run.sites_of(candidate, siblings.get(candidate.second.result, []))]
     if any(site.fused for site in sites):
@@ -99,6 +89,7 @@ class _Rewrite:
     options: Options
     hardware: Hardware
     counted: set[Value]  # a mask that layers share is built once
+    next_step: dict[Value, Step] = field(default_factory=dict)  # from each second matmul to that of the next attention
 
     def sites_of(self, candidate: Candidate, siblings: list[Candidate]) -> list[Site]:
         try:
@@ -117,42 +108,35 @@ class _Rewrite:
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
         if any(private.is_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
-        found = match(candidate, self.sizes, siblings)
-        plans = [self._plan(attention) for attention in found.attentions]
-        self.splicer.splice(found, [choice for choice, _ in plans])
+        found, plans = self._spliced(candidate, siblings)
         before = traffic.eager_bytes((found.region | found.bypassed) - self.counted, self.sizes) // len(plans)
         self.counted |= found.region | found.bypassed
         return [
             Site(True, estimate.plan.variant, None, None, locate.module_path(node), locate.source_line(node), before,
                  estimate.hbm_bytes + traffic.captured_bytes(attention, self.sizes))
-            for attention, (_, estimate), node in zip(found.attentions, plans, nodes * len(plans), strict=False)
+            for attention, (_, estimate, _), node in zip(found.attentions, plans, nodes * len(plans), strict=False)
         ]  # fmt: skip
 
-    def _plan(self, attention: Attention) -> tuple[Choice, Estimate]:
-        """At the example's sizes. The operator plans again at launch, by the same model."""
-        batch, heads, group, queries, keys, key_size, value_size = (
-            self.sizes.example(attention.axes.size(name))
-            for name in ("batch", "head", "group", "query", "key", "summed", "feature")
+    def _spliced(
+        self, candidate: Candidate, siblings: list[Candidate]
+    ) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
+        """With its neighbours if the graph allows that, and else without."""
+        planner = Planner(self.sizes, self.options, self.hardware)
+        plain = match(candidate, self.sizes, siblings)
+        widest = with_epilogue(
+            plain, candidate, self.sizes, siblings, self.next_step.get(candidate.second.result), planner.pays
         )
-        problem = describe(
-            attention.spec,
-            (batch, heads, group, queries, key_size),
-            (batch, heads, 1, keys, value_size),
-            max(dtype.itemsize for dtype in attention.dtypes),
-            [self.sizes.example(scalar) for scalar in attention.slots.scalars],
-        )
-        device = attention.operands[0].view.value.fake.device
-        estimate = choose(problem, self.hardware.gpu_of(device), self.options.variant)
-        varies = not isinstance(attention.axes.size("key"), int)
-        may_be_long = keys >= _MIN_SCHEDULED_KEYS or varies
-        scans = (
-            may_be_long and self.hardware.runs_kernels(device) and not key_ranges(find_mask(attention.spec.score)).tight
-        )
-        plan = estimate.plan
-        # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
-        settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize
-        tile = (plan.rows, plan.keys) if settled else _DIVISIBLE_TILE
-        return Choice(self.options.variant, tile if scans else None), estimate
+        widest = with_prologues(widest, self.sizes, planner.pays)
+
+        def splice(found: Match) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
+            plans = [planner.plan(attention) for attention in found.attentions]
+            self.splicer.splice(found, [choice for choice, _, _ in plans])
+            return found, plans
+
+        if widest is not plain:
+            with contextlib.suppress(Refusal):
+                return splice(widest)
+        return splice(plain)
 
     def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Site]:
         if refusal.warn:

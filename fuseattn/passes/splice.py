@@ -20,7 +20,7 @@ from .lift import RangeCheck
 from .match import Attention, Match
 from .prune import needed_nodes, prune
 from .refusal import Refusal
-from .sizes import Sizes
+from .sizes import Sizes, product
 from .torch_private import assert_async
 from .trace import Step, Trace, Value
 
@@ -33,6 +33,7 @@ class Choice:
 
     variant: str | None  # where it is forced
     schedule_tile: tuple[int, int] | None  # where its mask is worth a scan
+    autotune: bool = False
 
 
 class Splicer:
@@ -52,7 +53,7 @@ class Splicer:
         end = match.result.value.step
         replaced = [match.result.value, *(view.value for a in match.attentions for view in a.row_outputs)]
         stale = legality.dependents(self._trace, replaced, match.region | match.bypassed, end)
-        inputs = [v for a in match.attentions for v in (*(o.view.value for o in a.operands), *a.slots.tensors)]
+        inputs = [value for attention in match.attentions for value in attention.inputs]
         legality.check_replaceable(stale, inputs, match.region, end)
         if end in self._ends:
             raise Refusal(
@@ -125,19 +126,14 @@ def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict
             shared[emit.graph, key] = make()
         return shared[emit.graph, key]
 
-    axes, (q, k, v) = attention.axes, attention.operands
-    device = q.view.value.fake.device
-    operands = (
-        emit.arranged(q.view, (*axes.rows, axes.summed), attention.dtypes[0], expand=range(5)),
-        emit.arranged(k.view, (axes.batch, axes.head, (), axes.key, axes.summed), attention.dtypes[1], expand=(3, 4)),
-        emit.arranged(v.view, (axes.batch, axes.head, (), axes.key, axes.feature), attention.dtypes[2], expand=(3, 4)),
-    )
+    axes, device = attention.axes, attention.device
+    operands = [_emit_operand(emit, attention, which) for which in range(3)]
     for check in attention.checks:
         once(check, functools.partial(_emit_check, emit, check))
     arguments = (
         *operands,
         *_captured(emit, attention.slots, device),
-        spec_text(replace(attention.spec, variant=choice.variant)),
+        spec_text(replace(attention.spec, variant=choice.variant, autotune=choice.autotune)),
     )
     if choice.schedule_tile is None:
         return emit.call(torch.ops.fuseattn.attention.default, *arguments)
@@ -157,6 +153,14 @@ def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict
         ),
     )
     return emit.call(torch.ops.fuseattn.attention.default, *arguments, schedule, tile)
+
+
+def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
+    groups, view, dtype = attention.axes.of_operand(which), attention.operands[which].view, attention.dtypes[which]
+    if attention.spec.operands[which] is None:
+        return emit.arranged(view, groups, dtype, expand=(3, 4) if which else range(5))
+    shape = emit.shape([product(variable.size for variable in group) for group in groups])
+    return emit.call(aten.empty_strided.default, shape, [0] * 5, dtype=dtype, device=attention.device)
 
 
 def _captured(emit: Emitter, slots: Slots, device: torch.device) -> tuple[list[fx.Node], list[object]]:

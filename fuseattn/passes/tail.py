@@ -1,29 +1,66 @@
-"""The copies and casts after the second matmul that the kernel can make as it writes its result."""
+"""The operators after the second matmul that the kernel can apply as it writes its result."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 import torch
 
 from .operands import FLOATS
-from .trace import Value
+from .pointwise import is_pointwise
+from .trace import Step, Value
 
 _RESHAPES = ("view", "_unsafe_view", "reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "alias", "detach")
+_MAX_LENGTH = 32
 
 
 def tail_of(result: Value) -> list[Value]:
     """The chain of views, copies and casts that alone reads a result, up to its last copy."""
     chain: list[Value] = []
     value = result
-    while not value.escapes and len(users := list(value.live_users())) == 1 and _continues(users[0], value):
-        chain.append(value := users[0])
+    while (user := _only_user(value)) and _moves(user, value):
+        chain.append(value := user)
     while chain and chain[-1].name in _RESHAPES:
         chain.pop()
     return chain
 
 
-def _continues(user: Value, value: Value) -> bool:
-    if user.op is None or user.step.node.graph is not value.step.node.graph or user.fake.device != value.fake.device:
-        return False
+def longer_tails(result: Value, before: Step | None) -> list[list[Value]]:
+    """The chains that also hold arithmetic, such as a gate or a residual add, longest first.
+
+    They end `before` the next attention, so that sites are still replaced in the order in which they run.
+    """
+    chain: list[Value] = []
+    tails = []
+    value = result
+    while len(chain) < _MAX_LENGTH and (user := _only_user(value)) and (not before or user.step.number < before.number):
+        if not (_moves(user, value) or _computes(user, value)):
+            break
+        chain.append(value := user)
+        # A wider result would cost the kernel its fastest store.
+        if user.name not in _RESHAPES and user.dtype.itemsize <= result.dtype.itemsize and arithmetic_in(chain):
+            tails.insert(0, list(chain))
+    return tails
+
+
+def arithmetic_in(tail: Iterable[Value]) -> list[Value]:
+    return [value for value in tail if value.name not in (*_RESHAPES, "clone", "_to_copy")]
+
+
+def _only_user(value: Value) -> Value | None:
+    users = list(value.live_users())
+    if value.escapes or len(users) != 1 or users[0].op is None:
+        return None
+    beside = users[0].step.node.graph is value.step.node.graph and users[0].fake.device == value.fake.device
+    return users[0] if beside else None
+
+
+def _moves(user: Value, value: Value) -> bool:
     if user.name == "_to_copy":  # a cast from 16 bits would lose the rounding to them
         return user.dtype in FLOATS and value.dtype in (user.dtype, torch.float32)
     return user.name in (*_RESHAPES, "clone") and user.dtype == value.dtype
+
+
+def _computes(user: Value, value: Value) -> bool:
+    fresh = user not in user.memory.writes and not user.step.needs_grad
+    return is_pointwise(user) and fresh and user.shape == value.shape and user.dtype in FLOATS

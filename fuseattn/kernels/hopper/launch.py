@@ -35,6 +35,8 @@ class Tiles:
     ragged: bool
     schedule_rows: int
     schedule_keys: int
+    key_size: int
+    value_size: int
     warpgroups: int
     stages: int
     q_stages: int
@@ -43,6 +45,14 @@ class Tiles:
     overlap_items: bool
     batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
+    stale: int = 0
+    poly: int = 0
+    nosum: bool = False
+    norescale: bool = False
+    baton: bool = True
+
+
+EXPERIMENT: dict = {}
 
 
 class _Descriptors:
@@ -83,6 +93,8 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     walk = walk_constants(like, plan)
     tiles = Tiles(
         *walk,
+        key_size,
+        value_size,
         plan.warps // 4,
         plan.stages,
         plan.q_stages,
@@ -91,6 +103,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         overlap_items=plan.warps == 8 and value_size <= 128 and plan.q_stages > 1,
         batch_innermost=any({"head", "query", "key"} <= load.reads and "batch" not in load.reads for load in loads),
         claim_work=masked and items > gpu.multiprocessors,
+        **EXPERIMENT,
     )
     cached_heads = max(1, gpu.l2_bytes * 2 // 5 // (2 * keys * (key_size + value_size)))
     section = min(owners, cached_heads * group) if masked else 1
@@ -98,11 +111,11 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     order = (items, heads, group, query_tiles, section, last_section, owners - last_section * section)
 
     key_chunks, value_chunks = head_chunks(key_size), head_chunks(value_size)
-    q = _Descriptors(like.q, _WARPGROUP_ROWS, key_chunks)
+    q = None if like.spec.operands[0] else _Descriptors(like.q, _WARPGROUP_ROWS, key_chunks)
     k, v = _Descriptors(like.k, plan.keys, key_chunks), _Descriptors(like.v, plan.keys, value_chunks)
     out = _Descriptors(like.out, _WARPGROUP_ROWS, (min(chunk, plan.store_columns) for chunk in value_chunks))
     staged = _Descriptors(staged_matrices(like), _WARPGROUP_ROWS, [plan.keys]) if plan.staged_stages else None
-    site = SiteArguments(like, tiles.ragged, matrix_load(like.spec.score) if staged else None)
+    site = SiteArguments(like, tiles.ragged, matrix_load(like.spec.score) if staged else None, stages_vectors=True)
     fixed = (site.functions, constants(tiles))
     attend = Launcher(
         fuseattn_hopper_prefill,
@@ -115,7 +128,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     def launch(call: Call) -> None:
         captured = site.captured(call)
         attend(
-            *q(call.q),
+            *(q(call.q) if q else (None, None)),
             *k(call.k),
             *v(call.v),
             *out(call.out),

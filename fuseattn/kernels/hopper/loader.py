@@ -6,7 +6,7 @@ An item is (batch, head, group, first query, walk...). One with an empty walk sa
 import triton.language as tl
 
 from ..walk import key_start, plan_walk
-from .gluon import gl, jit, mbarrier
+from .gluon import barrier, gl, jit, mbarrier
 from .pipeline import ROWS, await_free, fetch, lap_of, mailbox, post, slot_of
 
 _CLAIM_AHEAD = gl.constexpr(4)  # tiles: early enough to hide the latency, late enough to balance the load
@@ -39,13 +39,14 @@ def _fetch_keys(ring: gl.tuple, descriptors: gl.tuple, count: gl.tensor, corner:
 
 
 @jit
-def _prefetch_vectors(
-    item: gl.tuple, start: gl.tensor, captured: gl.tuple, site: gl.constexpr, tiles: gl.constexpr
+def _prefetch(
+    function: gl.constexpr, item: gl.tuple, SIZE: gl.constexpr, captured: gl.tuple, tiles: gl.constexpr
 ) -> None:
-    """Warms the L1 cache with what the score loads for each query or key, which would else queue behind TMA."""
+    """Warms the caches with what the warpgroups will load for an item's rows, 32 features at a time."""
     lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-    query = gl.minimum(item[3] + lane * (tiles.rows // 32), captured[0] - 1)
-    site.prefetch(item[:3], query, gl.minimum(start + lane * (tiles.keys // 32), captured[1] - 1), captured)
+    runs: gl.constexpr = (SIZE + 31) // 32
+    for first in range(0, tiles.rows * runs, 32):
+        function(item[:3], item[3] + (first + lane) // runs, (first + lane) % runs * 32, captured)
 
 
 @jit
@@ -79,21 +80,38 @@ def load(memory: gl.tuple, captured: gl.tuple, schedule: gl.tuple, site: gl.cons
     trailing = (count, count, count)
     while position < order[0]:
         item = _item(position, (order, captured, schedule), site, tiles)
+        if site.prefetches_queries:
+            _prefetch(site.prefetch_queries, item, tiles.key_size, captured, tiles)
+        if site.prefetches_rows:
+            _prefetch(site.prefetch_rows, item, 1, captured, tiles)
         for step in range(item[5]):
             corner = (item[0], item[1], key_start(step, item[4:], schedule, tiles))
-            _prefetch_vectors(item, corner[2], captured, site, tiles)
+            slot, masked = slot_of(count, tiles.stages), step < gl.maximum(item[4], 1)
+            if site.vector_count:
+                if site.unmasked_reads_vectors or masked:
+                    key = corner[2] + gl.arange(0, tiles.keys, gl.BlockedLayout([tiles.keys // 32], [32], [1], [0]))
+                    values = site.key_vectors(
+                        item[:3], gl.minimum(key, captured[1] - 1) if tiles.ragged else key, captured
+                    )
+                    await_free(k_ring, slot, lap_of(count, tiles.stages))
+                    for n in gl.static_range(site.vector_count):
+                        rings[3][n].index(slot_of(count, tiles.stages + 1)).store(values[n])
+                    barrier()
             _fetch_keys(k_ring, k, count, corner, tiles)
             if step == 0:
                 for w in gl.static_range(tiles.warpgroups):
                     slot = slot_of(turn, tiles.q_stages) * tiles.warpgroups + w
                     await_free(q_ring, slot, lap_of(turn, tiles.q_stages))
                     post(mailbox(mail, turn, w), item[:3] + (item[3] + w * ROWS,) + item[4:])
-                    fetch(q_ring, q, slot, item[:3], item[3] + w * ROWS, 0)
+                    if site.q_piece:
+                        mbarrier.arrive(q_ring[1].index(slot))
+                    else:
+                        fetch(q_ring, q, slot, item[:3], item[3] + w * ROWS, 0)
             if count > 0:
                 _fetch_keys(v_ring, v, count - 1, trailing, tiles)
             if tiles.staged_stages:  # noqa: SIM102
-                if site.unmasked_reads_staged or step < gl.maximum(item[4], 1):
-                    _fetch_staged(rings[3], descriptors[3], staged, item, corner[2], captured, site, tiles)
+                if site.unmasked_reads_staged or masked:
+                    _fetch_staged(rings[4], descriptors[3], staged, item, corner[2], captured, site, tiles)
                     staged += 1
             if tiles.claim_work:  # noqa: SIM102
                 if step == gl.maximum(item[5] - _CLAIM_AHEAD, 0):
@@ -101,6 +119,8 @@ def load(memory: gl.tuple, captured: gl.tuple, schedule: gl.tuple, site: gl.cons
                     position = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
             trailing = corner
             count += 1
+        if site.prefetches_results:
+            _prefetch(site.prefetch_results, item, tiles.value_size, captured, tiles)
         if not tiles.claim_work:
             position += gl.num_programs(0)
         turn += 1

@@ -4,7 +4,9 @@ A channel is (buffers, filled, free). WGMMA wants sizes that are powers of two, 
 chunks, 80 as 64 + 16, each with its own descriptor and buffer.
 """
 
-from .gluon import gl, jit, mbarrier, tma
+from typing import Any
+
+from .gluon import constexpr_function, gl, jit, mbarrier, tma
 
 ROWS = gl.constexpr(64)  # of one warpgroup
 _WORDS = gl.constexpr(16)
@@ -20,16 +22,16 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 
 @jit
-def buffers(descriptors: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
+def buffers(descriptors: gl.tuple, COUNT: gl.constexpr, HEIGHT: gl.constexpr) -> gl.tuple:
     return [
-        gl.allocate_shared_memory(d.dtype, [COUNT, 1, 1, 1, d.block_type.shape[3], d.block_type.shape[4]], d.layout)
+        gl.allocate_shared_memory(d.dtype, [COUNT, 1, 1, 1, HEIGHT, d.block_type.shape[4]], d.layout)
         for d in descriptors
     ]
 
 
 @jit
-def channel(descriptors: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
-    return buffers(descriptors, SLOTS), barriers(SLOTS, 1), barriers(SLOTS, READERS)
+def channel(descriptors: gl.tuple, SLOTS: gl.constexpr, HEIGHT: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
+    return buffers(descriptors, SLOTS, HEIGHT), barriers(SLOTS, 1), barriers(SLOTS, READERS)
 
 
 @jit
@@ -71,6 +73,21 @@ def fetch(
     for n in gl.static_range(len(chunks)):
         corner = [at[0], at[1], at[2], row, column + n * first.shape[4]]
         tma.async_copy_global_to_shared(descriptors[n], corner, filled.index(slot), chunks[n].index(slot))
+
+
+@jit
+def vector_buffers(site: gl.constexpr, tiles: gl.constexpr) -> gl.tuple:
+    """For the key vectors. They share K's barriers, and have one more slot since they are read after K is released."""
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    found = ()
+    for n in gl.static_range(site.vector_count):
+        found += (gl.allocate_shared_memory(_vector_type(site, n), [tiles.stages + 1, tiles.keys], layout),)
+    return found
+
+
+@constexpr_function
+def _vector_type(site: Any, n: int) -> gl.dtype:
+    return gl.dtype(site.vector_types[n])
 
 
 @jit

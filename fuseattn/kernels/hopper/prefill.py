@@ -3,7 +3,7 @@
 from .compute import compute
 from .gluon import fence_async_shared, gl, jit
 from .loader import load
-from .pipeline import buffers, channel, mailboxes
+from .pipeline import ROWS, buffers, channel, mailboxes, vector_buffers
 
 
 @jit
@@ -31,17 +31,19 @@ def fuseattn_hopper_prefill(
     tiles: gl.constexpr,
 ) -> None:
     """Triton's launcher takes no tuple of descriptors, so each chunk is an argument, and a missing one is None."""
-    q, k = _present(q_first, q_rest), _present(k_first, k_rest)
+    k = _present(k_first, k_rest)
+    q = k if site.q_piece else _present(q_first, q_rest)  # computed queries need only the layout
     v, out = _present(v_first, v_rest), _present(out_first, out_rest)
     groups: gl.constexpr = tiles.warpgroups
-    q_ring = channel(q, tiles.q_stages * groups, 1)
-    rings = (q_ring, channel(k, tiles.stages, groups), channel(v, tiles.stages, groups))
+    q_ring = channel(q, tiles.q_stages * groups, ROWS, 1)
+    rings = (q_ring, channel(k, tiles.stages, tiles.keys, groups), channel(v, tiles.stages, tiles.keys, groups))
+    rings += (vector_buffers(site, tiles),)
     read = (q, k, v)
     if staged is not None:
         read += ((staged,),)
-        rings += (channel((staged,), tiles.staged_stages * groups, 1),)
+        rings += (channel((staged,), tiles.staged_stages * groups, ROWS, 1),)
     mail = mailboxes(groups)
-    computing = (rings, mail, (out, buffers(out, groups), row_out))
+    computing = (rings, mail, (out, buffers(out, groups, ROWS), row_out))
     loading = (read, rings, mail, claimed, order)
     fence_async_shared()
     if groups == 2:

@@ -1,0 +1,86 @@
+"""Widens a match by the elementwise work around it, as far as the cost model says that this pays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ..ir.expr import walk
+from ..ir.spec import MAX_NODES
+from .contractions import Candidate
+from .match import Attention, Match, match
+from .neighbours import can_wait, lift_prologue
+from .normalisers import MATMULS
+from .refusal import NotAttention, Refusal
+from .sizes import Sizes, product
+from .tail import longer_tails
+from .trace import Step, Value
+
+# Whether the first attention is faster than the second plus a kernel that stores so many bytes.
+Pays = Callable[[Attention, Attention, int], bool]
+_MAX_TAILS = 3
+
+
+def with_epilogue(
+    plain: Match, candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate], before: Step | None, pays: Pays
+) -> Match:
+    for tail in longer_tails(candidate.second.result, before)[:_MAX_TAILS]:
+        with contextlib.suppress(Refusal, NotAttention):
+            longer = match(candidate, sizes, siblings, tail)
+            stored = sizes.count(tail[-1].shape) * tail[-1].dtype.itemsize
+            if longer.result.value is tail[-1] and pays(longer.attentions[0], plain.attentions[0], stored):
+                return longer
+    return plain
+
+
+def with_prologues(found: Match, sizes: Sizes, pays: Pays) -> Match:
+    if len(found.attentions) > 1:
+        return found
+    # The keys' work is repeated for each tile of queries, so their number must be known.
+    for which in range(3 if isinstance(found.attentions[0].axes.size("query"), int) else 1):
+        with contextlib.suppress(Refusal):
+            found = _with_prologue(found, which, sizes, pays)
+    return found
+
+
+def _with_prologue(found: Match, which: int, sizes: Sizes, pays: Pays) -> Match:
+    (attention,) = found.attentions
+    operand, axes = attention.operands[which], attention.axes
+    root, features = operand.view.value, axes.of_operand(which)[4]
+    others = [other.view.value for other in attention.operands if other is not operand]
+    elements = sizes.count(variable.size for variable in operand.view.variables)
+    if root in (*others, *attention.slots.tensors) or elements != sizes.count(root.shape):
+        return found
+    if not isinstance(product(variable.size for variable in features), int):
+        return found
+    prologue = lift_prologue(attention.indexer, operand, replace(axes, feature=features), attention.slots, found.region)
+    if prologue is None or not can_wait(prologue.loaded, found.result.value.step, root):
+        return found
+    # Where Inductor runs a kernel over the operand anyway, as for a normalisation, that one does this work for free.
+    if any(sizes.count(value.shape) >= elements and not _is_stored(value) for value in prologue.loaded):
+        return found
+    rows = tuple(prologue.expr if n == which else row for n, row in enumerate(attention.spec.operands))
+    spec = replace(attention.spec, operands=(rows[0], rows[1], rows[2]))
+    wider = replace(attention, spec=spec, slots=prologue.slots)
+    small = sum(bool(expr.args) for expr in walk(*spec.roots)) <= MAX_NODES
+    if not small or not pays(wider, attention, elements * attention.dtypes[which].itemsize):
+        return found
+    return replace(
+        found,
+        attentions=(wider,),
+        absorbed=found.absorbed | prologue.absorbed,
+        bypassed=found.bypassed | prologue.absorbed,
+    )
+
+
+def _is_stored(value: Value) -> bool:
+    """Whether a value lies in memory, whoever reads it."""
+    written = value in value.memory.writes
+    return (
+        value.op is None
+        or value.escapes
+        or value.replaced
+        or written
+        or value.name in (*MATMULS, "addmm", "convolution")
+    )

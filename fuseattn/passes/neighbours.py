@@ -1,0 +1,160 @@
+"""Lifts the elementwise work beside an attention: a rotary embedding before it, or a gate or residual after it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+
+from ..ir.build import apply, cast, substitute
+from ..ir.dtypes import DType
+from ..ir.expr import WEIGHTED, Expr, find, walk
+from . import pointwise, views
+from .axes import Axes, Lowering, Slots
+from .index import Index, Indexer, Position, Restart, Variable, flattened, variables_in
+from .lift import Lifter
+from .operands import Operand, View
+from .pointwise import Unsupported
+from .trace import Step, Value
+
+_MAX_OWNED = 48
+_JOINS = ("cat", "stack", "constant_pad_nd")
+
+
+def owned_by(readers: Iterable[Value], first: Iterable[Value]) -> set[Value]:
+    """The elementwise producers, from `first` back, that nothing else needs once the `readers` are gone."""
+    gone, owned = set(readers), set[Value]()
+    pending = [(-value.position, value) for value in set(first)]
+    heapq.heapify(pending)
+    while pending and len(owned) < _MAX_OWNED:
+        _, value = heapq.heappop(pending)
+        if value not in gone and not value.escapes and _is_elementwise(value) and gone.issuperset(value.live_users()):
+            gone.add(value)
+            owned.add(value)
+            for source in set(value.inputs) - {waiting for _, waiting in pending}:
+                heapq.heappush(pending, (-source.position, source))
+    return owned
+
+
+def _is_elementwise(value: Value) -> bool:
+    known = views.moves_data(value) or pointwise.is_pointwise(value) or value.name in _JOINS
+    return known and value.op is not None and not value.replaced and value not in value.memory.writes
+
+
+class NeighbourLifter(Lifter):
+    """Follows what is `owned` and as large as a tensor over the `rows`. It loads the rest, through views and casts."""
+
+    def __init__(self, indexer: Indexer, owned: Collection[Value], rows: Iterable[Variable]) -> None:
+        super().__init__(indexer)
+        self._owned, self._every_row = owned, set(rows)
+        self.absorbed: set[Value] = set()
+
+    def _lift(self, value: Value, index: Index) -> Expr:
+        owned = value in self._owned and self._every_row.issubset(variables_in(index))
+        widens = value.name == "_to_copy" and value.dtype.itemsize > value.inputs[0].dtype.itemsize
+        if owned or (_is_elementwise(value) and (widens or value.is_view)):
+            try:
+                expr = self._follow(value, index)
+            except Unsupported:
+                pass
+            else:
+                self.absorbed.update([value] * owned)
+                return expr
+        return self.loaded(value, index)
+
+
+def unrounded(root: Expr) -> Expr:
+    """Arithmetic stays in float32 until the program casts it, as it would in one of Inductor's kernels."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk(root):
+        args = tuple(done[arg] for arg in expr.args)
+        if expr.op == "load" or not args:
+            done[expr] = expr
+        else:
+            widens = expr.dtype.is_half and expr.op != "cast"
+            done[expr] = apply(expr.op, *args, dtype=DType.FLOAT32 if widens else expr.dtype)
+    return done[root]
+
+
+def loaded_values(expr: Expr) -> set[Value]:
+    return {load.value for load in find(expr, lambda node: node.op == "load")}
+
+
+def can_wait(values: Iterable[Value], end: Step, like: Value) -> bool:
+    """Whether the kernel can read these where the site ends, with no copy to save them from a write or a device."""
+    return all(
+        value.fake.device == like.fake.device
+        and not any(value.step.number < step.number <= end.number for step in value.memory.changes)
+        for value in values
+    )
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    expr: Expr  # of WEIGHTED, which here stands for the attention's own result
+    absorbed: frozenset[Value]
+
+    def after(self, output: Expr, lower: Lowering) -> Expr:
+        return substitute(lower(self.expr), {WEIGHTED: output})
+
+
+def lift_epilogue(
+    indexer: Indexer, result: Value, tail: Sequence[Value], indices: dict[Value, Index], features: Collection[Variable]
+) -> Epilogue:
+    """Raises `Unsupported`."""
+    rows = set(variables_in(indices[result])) - set(features)
+    sides = {source for value in tail for source in value.inputs} - {result, *tail}
+    lifter = NeighbourLifter(indexer, owned_by(tail, sides), rows)
+    expr = WEIGHTED
+    for before, value in zip((result, *tail), tail, strict=False):
+        if value.name != "_to_copy" and pointwise.is_pointwise(value):
+            lifter.lifted[before, views.broadcast(indices[value], before)] = expr
+            expr = pointwise.translate(value, lambda argument, at=indices[value]: lifter.argument(argument, at))  # type: ignore[misc]
+        elif value is not tail[-1] and value.dtype.itemsize < before.dtype.itemsize:
+            expr = cast(expr, pointwise.dtype_of(value.dtype))
+    if not can_wait(loaded_values(expr), tail[-1].step, result):
+        raise Unsupported
+    return Epilogue(unrounded(expr), frozenset(lifter.absorbed))
+
+
+@dataclass(frozen=True)
+class Prologue:
+    expr: Expr  # over the kernel's axes
+    slots: Slots
+    absorbed: frozenset[Value]
+    loaded: frozenset[Value]
+
+
+def lift_prologue(
+    indexer: Indexer, operand: Operand, axes: Axes, slots: Slots, readers: Collection[Value]
+) -> Prologue | None:
+    """What computes an operand whose features are `axes.feature`. The splits that it needs stay its own."""
+    root = operand.view.value
+    owned = owned_by(readers, [*operand.bypassed[:1], root])
+    if root not in owned:
+        return None
+    indexer = indexer.copy()
+    while True:
+        split = replace(axes, **{f.name: _split(indexer, getattr(axes, f.name)) for f in fields(axes)})
+        index = _index_of(indexer, operand.view)
+        lifter = NeighbourLifter(indexer, owned, set(variables_in(index)) - set(split.feature))
+        try:
+            expr = lifter.lift(root, index)
+        except Restart:
+            continue
+        except Unsupported:
+            return None
+        if expr.op == "load" or not expr.dtype.is_float:
+            return None
+        lower = Lowering(indexer.sizes, split, Slots(list(slots.tensors), list(slots.scalars)))
+        return Prologue(lower(unrounded(expr)), lower.slots, frozenset(lifter.absorbed), frozenset(loaded_values(expr)))
+
+
+def _split(indexer: Indexer, variables: Iterable[Variable]) -> list[Variable]:
+    return [part for variable in variables for part in indexer.variables(variable.path, variable.size)]
+
+
+def _index_of(indexer: Indexer, view: View) -> Index:
+    return tuple(
+        flattened(_split(indexer, axis.variables)) * axis.step + Position(offset=axis.start) for axis in view.axes
+    )

@@ -1,0 +1,67 @@
+"""Puts a matched attention to the cost model, at the example's sizes. The operator plans again at launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..cost.describe import describe
+from ..cost.gpus import Gpu
+from ..cost.problem import Problem
+from ..cost.roofline import Estimate, choose, pays_to_absorb
+from ..ir.masks import find_mask
+from ..ir.tiles import key_ranges
+from ..options import Options
+from .match import Attention
+from .sizes import Sizes
+from .splice import Choice
+
+_DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
+_MIN_SCHEDULED_KEYS = 512  # below this, a scan costs more than it can save
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the pass needs to know of the device that a site's tensors are on."""
+
+    gpu_of: Callable[[torch.device], Gpu]
+    runs_kernels: Callable[[torch.device], bool]
+
+
+@dataclass(frozen=True)
+class Planner:
+    sizes: Sizes
+    options: Options
+    hardware: Hardware
+
+    def plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
+        problem = self._problem(attention)
+        estimate = choose(problem, self.hardware.gpu_of(attention.device), self.options.variant)
+        varies = not isinstance(attention.axes.size("key"), int)
+        may_be_long = problem.keys >= _MIN_SCHEDULED_KEYS or varies
+        tight = key_ranges(find_mask(attention.spec.score)).tight
+        scans = may_be_long and self.hardware.runs_kernels(attention.device) and not tight
+        plan = estimate.plan
+        # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
+        settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize
+        tile = (plan.rows, plan.keys) if settled else _DIVISIBLE_TILE
+        return Choice(self.options.variant, tile if scans else None, self.options.autotune), estimate, problem
+
+    def pays(self, wider: Attention, plain: Attention, stored_bytes: int) -> bool:
+        gpu = self.hardware.gpu_of(plain.device)
+        return pays_to_absorb(self._problem(wider), self._problem(plain), stored_bytes, gpu, self.options.variant)
+
+    def _problem(self, attention: Attention) -> Problem:
+        batch, heads, group, queries, keys, key_size, value_size = (
+            self.sizes.example(attention.axes.size(name))
+            for name in ("batch", "head", "group", "query", "key", "summed", "feature")
+        )
+        return describe(
+            attention.spec,
+            (batch, heads, group, queries, key_size),
+            (batch, heads, 1, keys, value_size),
+            max(dtype.itemsize for dtype in attention.dtypes),
+            [self.sizes.example(scalar) for scalar in attention.slots.scalars],
+        )
