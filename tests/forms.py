@@ -124,6 +124,22 @@ def alibi(q, k):
 
 
 @form
+def steep_bias(q, k):
+    """From tile to tile, some heads' scores rise by more than a float32 exponential can hold."""
+
+    def modify(s, i, j, slopes):
+        return s - slopes[:, None, None] * (j - i).abs()
+
+    return attention(modify), (0.4 ** torch.arange(q.shape[1], device=q.device) * 2,)
+
+
+@form
+def dominant_keys(q, k):
+    boost = torch.where(torch.rand(len(q), 1, 1, k.shape[2]) < 0.01, torch.rand(k.shape[2]) * 120, 0.0)
+    return attention(lambda s, i, j, boost: s + boost), (boost.to(q.device),)
+
+
+@form
 def softcap(q, k):
     return attention(lambda s, i, j: (torch.tanh(s / 3) * 3).masked_fill(j > i, -math.inf)), ()
 

@@ -74,7 +74,7 @@ def test_matrices_fetched_by_tma(form, size):
 
 
 @each_kernel
-@pytest.mark.parametrize("form", ["causal", "padded_with_lowest", "mask_tensor"])
+@pytest.mark.parametrize("form", ["causal", "padded_with_lowest", "mask_tensor", "steep_bias"])
 def test_bfloat16(kernel, form):
     check(kernel, form, *operands(kernel, torch.bfloat16, size=16 if INTERPRETING else 128))
 

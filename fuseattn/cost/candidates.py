@@ -61,6 +61,8 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
             base = Plan(
                 "hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2 if keys == 128 or key_width > 128 else 3
             )
+            # A lazy softmax keeps its scores beside the new weights.
+            base = replace(base, lazy=not problem.needs_true_max and value_width // 2 + keys + 28 <= registers)
             buffering = [replace(base, q_stages=2), base]
             fitting = (
                 replace(plan, staged_stages=stages, store_columns=columns)

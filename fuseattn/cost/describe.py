@@ -11,6 +11,7 @@ from ..ir.expr import Expr, walk
 from ..ir.masks import find_mask, without_mask
 from ..ir.rows import pieces
 from ..ir.scores import distance_function, matrix_load, with_distance_table
+from ..ir.shifts import needs_true_max
 from ..ir.spec import Spec
 from ..ir.table import OPS
 from ..ir.tiles import key_ranges
@@ -54,6 +55,7 @@ def _describe(
         score_loads=sum("query" in expr.reads for expr in loads),
         key_loads=sum("query" not in expr.reads for expr in loads),
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
+        needs_true_max=needs_true_max(spec),
         on_queries=_row_work(spec.operands[0], key_size),
         on_keys=_row_work(spec.operands[1], key_size),
         on_values=_row_work(spec.operands[2], value_size),

@@ -47,6 +47,7 @@ class Problem:
     key_loads: int = 0  # loads that differ from key to key, in any tile
     staged_itemsize: int = 0  # of a matrix of biases or a mask that TMA can fetch, if there is one
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
+    needs_true_max: bool = False
     on_queries: RowWork | None = None
     on_keys: RowWork | None = None
     on_values: RowWork | None = None
@@ -76,6 +77,7 @@ class Plan:
     q_stages: int = 1
     staged_stages: int = 0
     store_columns: int = 256
+    lazy: bool = False  # whether the softmax seeks a new maximum only when its weights grow too large
 
     @property
     def variant(self) -> str:

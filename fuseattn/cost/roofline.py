@@ -118,6 +118,7 @@ def _step_seconds(plan: Plan, problem: Problem, gpu: Gpu) -> float:
     fixed = max(plan.rows, 32) * 900 / gpu.single_flops
     # The higher the power, the better the two overlap. A third warpgroup also fills the softmax's own stalls.
     power = 3 if hopper else 1.5
+    softmax *= 0.8 if plan.lazy else 1
     softmax *= 0.8 if hopper and plan.warps == 12 else 1
     matmuls *= 1 if hopper else 1.6
     on_keys = _row_seconds(problem.on_keys, plan.keys * problem.key_size, gpu)

@@ -6,11 +6,11 @@ weighted sums, row maxima, staged tiles used).
 """
 
 from ..rows import joined
-from ..softmax import LOWEST, softmax_step
-from ..walk import key_start
+from ..softmax import LOWEST, softmax_step, weights_below
 from .gluon import barrier, fence_async_shared, gl, jit, mbarrier, tma, warpgroup_mma_wait
-from .matmuls import by_row, disguised, empty_sums, pack, rescaled, start_dots, start_values, unpack, widened, zeros
+from .matmuls import by_row, disguised, empty_sums, pack, rescaled, start_dots, start_values, unpack, zeros
 from .pipeline import ROWS, await_baton, await_filled, collect, lap_of, mailbox, matrices, pass_baton, slot_of
+from .scores import any_too_large, release_staged, scores_of, thread_sums
 from .store import store_item
 
 
@@ -47,64 +47,10 @@ def _take_item(
 
 
 @jit
-def _thread_sums(weights: gl.tensor) -> gl.tensor:
-    """Row sums within each thread. The four threads of a row are added once, after the last tile."""
-    return gl.sum(gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
-
-
-@jit
-def _softmax(
-    dots: gl.tensor,
-    count: gl.tensor,
-    carried: gl.tuple,
-    rings: gl.tuple,
-    item: gl.tuple,
-    step: gl.tensor,
-    given: gl.tuple,
-    site: gl.constexpr,
-    tiles: gl.constexpr,
-    W: gl.constexpr,
-    MASKED: gl.constexpr,
-    STALE: gl.constexpr = False,
+def _start_matmuls(
+    state: gl.tuple, q_slot: gl.tensor, rings: gl.tuple, tiles: gl.constexpr, W: gl.constexpr
 ) -> gl.tuple:
-    """Returns the weights, the decay of earlier sums, and `carried` anew: the row maxima and the staged tiles used."""
-    row_max, used = carried
-    captured, schedule = given
-    query = item[3] + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
-    key = key_start(step, item[4:], schedule, tiles) + gl.arange(0, tiles.keys, gl.SliceLayout(0, dots.type.layout))
-    stages: gl.constexpr = tiles.staged_stages if MASKED or site.unmasked_reads_staged else 0
-    tile = (dots, ())
-    if MASKED or site.unmasked_reads_vectors:
-        place = slot_of(count, tiles.stages + 1)
-        tile = (dots, [vector.index(place).load(key.type.layout)[None, :] for vector in rings[3]])
-    if stages:
-        slot = slot_of(used, stages) * tiles.warpgroups + W
-        mbarrier.wait(rings[4][1].index(slot), lap_of(used, stages))
-        tile += (widened(matrices(rings[4][0], slot)[0].load(dots.type.layout)),)
-    weights, decay, row_max = softmax_step(
-        tile, row_max, item[:3], query, key, captured, site, tiles, MASKED, STALE, tiles.poly
-    )
-    if stages:
-        mbarrier.arrive(rings[4][2].index(slot))
-        used += 1
-    return weights, decay, (row_max, used)
-
-
-@jit
-def _overlapped_step(
-    state: gl.tuple,
-    q_slot: gl.tensor,
-    rings: gl.tuple,
-    item: gl.tuple,
-    step: gl.tensor,
-    given: gl.tuple,
-    site: gl.constexpr,
-    tiles: gl.constexpr,
-    W: gl.constexpr,
-    MASKED: gl.constexpr,
-    STALE: gl.constexpr = False,
-) -> gl.tuple:
-    """Adds the previous tile's values while it takes the softmax of the next. The caller rescales."""
+    """Returns the next tile's dot products, and what is still in flight: the previous weights and their sums."""
     count, packed, weighted = state[:3]
     k_ring, v_ring = rings[1:3]
     weights = unpack(packed, v_ring[0][0].dtype)
@@ -117,17 +63,88 @@ def _overlapped_step(
         pass_baton((W + 1) % tiles.warpgroups)
     dots = warpgroup_mma_wait(len(pending), deps=[pending_dots])
     mbarrier.arrive(k_ring[2].index(slot_of(count + 1, tiles.stages)))
-    fresh, decay, carried = _softmax(
-        dots, count + 1, state[3:], rings, item, step, given, site, tiles, W, MASKED, STALE
-    )
-    sums = _thread_sums(fresh)
-    if STALE and tiles.nosum:
-        sums = gl.zeros_like(sums)
+    return dots, (weights,) + pending
+
+
+@jit
+def _exact_step(
+    state: gl.tuple,
+    work: gl.tuple,
+    step: gl.tensor,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+    W: gl.constexpr,
+    MASKED: gl.constexpr,
+) -> gl.tuple:
+    """Adds the previous tile's values while it takes the softmax of the next. The caller rescales."""
+    q_slot, rings, item, given = work
+    count, _, _, row_max, used = state
+    dots, in_flight = _start_matmuls(state, q_slot, rings, tiles, W)
+    scores = scores_of(dots, (step, count + 1, used), rings, item, given, site, tiles, W, MASKED)
+    fresh, decay, row_max = softmax_step(scores, row_max, site, MASKED)
+    used = release_staged(used, rings, site, tiles, W, MASKED)
+    sums = thread_sums(fresh)
     # This wait has already succeeded. Its branch stops ptxas from hoisting the next one above the softmax.
-    await_filled(v_ring, count, tiles)
-    done = warpgroup_mma_wait(0, deps=(weights, fresh, sums) + pending)
-    mbarrier.arrive(v_ring[2].index(slot_of(count, tiles.stages)))
-    return (count + 1, pack(done[1], weights.dtype), done[3:]) + carried, done[2], decay
+    await_filled(rings[2], count, tiles)
+    done = warpgroup_mma_wait(0, deps=(fresh, sums) + in_flight)
+    mbarrier.arrive(rings[2][2].index(slot_of(count, tiles.stages)))
+    return (count + 1, pack(done[0], in_flight[0].dtype), done[3:], row_max, used), done[1], decay
+
+
+@jit
+def _lazy_step(
+    state: gl.tuple,
+    sums: gl.tensor,
+    work: gl.tuple,
+    step: gl.tensor,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+    W: gl.constexpr,
+    MASKED: gl.constexpr,
+) -> gl.tuple:
+    """Keeps the maximum that the rows have, and so neither seeks a new one nor rescales, unless weights grow too large.
+
+    Floating point is as precise above one as below it, so this loses nothing.
+    """
+    q_slot, rings, item, given = work
+    count, _, _, row_max, used = state
+    dots, in_flight = _start_matmuls(state, q_slot, rings, tiles, W)
+    dtype: gl.constexpr = in_flight[0].dtype
+    scores = scores_of(dots, (step, count + 1, used), rings, item, given, site, tiles, W, MASKED)
+    fresh = weights_below(scores, row_max, site, MASKED)
+    packed, new_sums = pack(fresh, dtype), thread_sums(fresh)
+    overflows = any_too_large(new_sums, dtype, W, tiles.warp_vote)
+    done = warpgroup_mma_wait(0, deps=(packed,) + in_flight)
+    mbarrier.arrive(rings[2][2].index(slot_of(count, tiles.stages)))
+    used = release_staged(used, rings, site, tiles, W, MASKED)
+    # A real copy. Else ptxas would pack into the registers that the matmul was reading, and serialise every matmul.
+    packed, weighted = disguised(done[0], count), done[2:]
+    if overflows:
+        fresh, decay, row_max = softmax_step(scores, row_max, site, MASKED)
+        packed, new_sums = pack(fresh, dtype), thread_sums(fresh)
+        weighted, sums = rescaled(weighted, decay), sums * by_row(decay, sums)
+    return (count + 1, packed, weighted, row_max, used), sums + new_sums
+
+
+@jit
+def _sweep(
+    state: gl.tuple,
+    sums: gl.tensor,
+    work: gl.tuple,
+    steps: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+    W: gl.constexpr,
+    MASKED: gl.constexpr,
+) -> gl.tuple:
+    for step in range(steps[0], steps[1]):
+        if tiles.lazy_masked if MASKED else tiles.lazy:
+            state, sums = _lazy_step(state, sums, work, step, site, tiles, W, MASKED)
+        else:
+            state, new_sums, decay = _exact_step(state, work, step, site, tiles, W, MASKED)
+            sums = sums * by_row(decay, sums) + new_sums
+            state = state[:2] + (rescaled(state[2], decay),) + state[3:]
+    return state, sums
 
 
 @jit
@@ -136,25 +153,17 @@ def _lowest(tiles: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def _first_step(
-    counts: gl.tuple,
-    q_slot: gl.tensor,
-    rings: gl.tuple,
-    item: gl.tuple,
-    given: gl.tuple,
-    site: gl.constexpr,
-    tiles: gl.constexpr,
-    W: gl.constexpr,
-) -> gl.tuple:
+def _first_step(counts: gl.tuple, work: gl.tuple, site: gl.constexpr, tiles: gl.constexpr, W: gl.constexpr) -> gl.tuple:
     """Fills the pipeline. `counts` holds this tile's number and the staged tiles used."""
     count, used = counts
+    q_slot, rings, item, given = work
     await_filled(rings[1], count, tiles)
     dots = warpgroup_mma_wait(0, deps=[start_dots(q_slot, rings, disguised(count, count), tiles)])
     mbarrier.arrive(rings[1][2].index(slot_of(count, tiles.stages)))
-    fresh, _, carried = _softmax(
-        dots, count, (_lowest(tiles), used), rings, item, count * 0, given, site, tiles, W, tiles.any_masked
-    )
-    return (count, pack(fresh, rings[2][0][0].dtype), empty_sums(rings[2])) + carried, _thread_sums(fresh)
+    scores = scores_of(dots, (count * 0, count, used), rings, item, given, site, tiles, W, tiles.any_masked)
+    fresh, _, row_max = softmax_step(scores, _lowest(tiles), site, tiles.any_masked)
+    used = release_staged(used, rings, site, tiles, W, tiles.any_masked)
+    return (count, pack(fresh, rings[2][0][0].dtype), empty_sums(rings[2]), row_max, used), thread_sums(fresh)
 
 
 @jit
@@ -185,34 +194,16 @@ def compute(
     turn = zero
     item, q_slot = _take_item(q_ring, mail, turn, captured, site, tiles, W)
     if tiles.overlap_items:
-        state, sums = _first_step((zero, zero), q_slot, rings, item, given, site, tiles, W)
+        state, sums = _first_step((zero, zero), (q_slot, rings, item, given), site, tiles, W)
     counts = (zero, zero)
     while item[5] > 0:
         if not tiles.overlap_items:
-            state, sums = _first_step(counts, q_slot, rings, item, given, site, tiles, W)
+            state, sums = _first_step(counts, (q_slot, rings, item, given), site, tiles, W)
         partial = gl.maximum(item[4], 1)
-        for unmasked in gl.static_range(0 if tiles.any_masked else 1, 2):
-            for step in range(partial if unmasked else 1, item[5] if unmasked else partial):
-                state, new_sums, decay = _overlapped_step(
-                    state,
-                    q_slot,
-                    rings,
-                    item,
-                    step,
-                    given,
-                    site,
-                    tiles,
-                    W,
-                    not unmasked,
-                    tiles.stale and (unmasked or tiles.stale == 2),
-                )
-                if tiles.stale and (unmasked or tiles.stale == 2):
-                    if not tiles.nosum:
-                        sums += new_sums
-                else:
-                    sums = sums * by_row(decay, sums) + new_sums
-                    if not tiles.norescale:
-                        state = state[:2] + (rescaled(state[2], decay),) + state[3:]
+        if tiles.any_masked:
+            state, sums = _sweep(state, sums, (q_slot, rings, item, given), (1, partial), site, tiles, W, True)
+        if tiles.any_full:
+            state, sums = _sweep(state, sums, (q_slot, rings, item, given), (partial, item[5]), site, tiles, W, False)
         mbarrier.arrive(q_ring[2].index(q_slot))
         row_max, message = state[3], mailbox(mail, turn, W)
         if not tiles.overlap_items:
@@ -223,9 +214,7 @@ def compute(
         if tiles.overlap_items:  # noqa: SIM102
             if item[5] > 0:
                 state = state[:3] + (_lowest(tiles), state[4])
-                state, new_sums, decay = _overlapped_step(
-                    state, q_slot, rings, item, zero, given, site, tiles, W, tiles.any_masked
-                )
+                state, new_sums, decay = _exact_step(state, (q_slot, rings, item, given), zero, site, tiles, W, tiles.any_masked)
                 store_item(state[2], row_max, sums, message, results, captured, site, W)
                 state, sums = state[:2] + (empty_sums(v_ring),) + state[3:], new_sums
     if tiles.overlap_items:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ...cost.problem import Plan, ceil_div, head_chunks
 from ...ir.expr import TRUE, find
 from ...ir.masks import find_mask
 from ...ir.scores import matrix_load
+from ...ir.tiles import key_ranges
 from ..call import Call
 from ..generated import constants
 from ..launch import Launch, SiteArguments, schedule_argument, walk_constants, with_strides
@@ -42,14 +43,14 @@ class Tiles:
     q_stages: int
     staged_stages: int  # zero where no bias or mask comes by TMA
     any_masked: bool
+    any_full: bool
+    lazy: bool  # whether full tiles keep the maximum so far, as long as their weights allow
+    lazy_masked: bool
     overlap_items: bool
     batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
-    stale: int = 0
-    poly: int = 0
-    nosum: bool = False
-    norescale: bool = False
     baton: bool = True
+    warp_vote: bool = False
 
 
 EXPERIMENT: dict = {}
@@ -88,7 +89,9 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     keys, value_size = like.v.shape[3:]
     owners, query_tiles = batch * heads * group, ceil_div(queries, plan.rows)
     items = owners * query_tiles
-    masked = find_mask(like.spec.score).full is not TRUE
+    mask = find_mask(like.spec.score)
+    masked = mask.full is not TRUE
+    full_start, full_stop = key_ranges(mask).full
     loads = find(like.spec.score, lambda expr: expr.op == "load")
     walk = walk_constants(like, plan)
     tiles = Tiles(
@@ -100,11 +103,15 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         plan.q_stages,
         plan.staged_stages,
         any_masked=masked or walk[2],
+        any_full=like.schedule is not None or full_start is not full_stop,
+        lazy=plan.lazy,
+        # A row's first visible key takes the slow path, unless it lies in the first tile, as a square tile's diagonal does.
+        lazy_masked=plan.lazy and "load" in mask.keep.reads and (plan.rows <= plan.keys or "query" not in mask.keep.reads),
         overlap_items=plan.warps == 8 and value_size <= 128 and plan.q_stages > 1,
         batch_innermost=any({"head", "query", "key"} <= load.reads and "batch" not in load.reads for load in loads),
         claim_work=masked and items > gpu.multiprocessors,
-        **EXPERIMENT,
     )
+    tiles = replace(tiles, **EXPERIMENT)
     cached_heads = max(1, gpu.l2_bytes * 2 // 5 // (2 * keys * (key_size + value_size)))
     section = min(owners, cached_heads * group) if masked else 1
     last_section = owners // section - 1

@@ -41,15 +41,6 @@ def unpack(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def widened(tile: gl.tensor) -> gl.tensor:
-    """bfloat16 as float32 in one instruction each, where Triton's own conversion takes three for a pair."""
-    if tile.dtype == gl.bfloat16:
-        code: gl.constexpr = "mul.lo.u32 $0, $2, 65536; and.b32 $1, $2, 0xffff0000;"
-        tile = gl.inline_asm_elementwise(code, "=&r,=r,r", [tile], gl.float32, True, 2)
-    return tile
-
-
-@jit
 def _as_operand(weights: gl.tensor, accumulator: gl.tensor) -> gl.tensor:
     return gl.convert_layout(weights, gl.DotOperandLayout(0, accumulator.type.layout, 2), assert_trivial=True)
 

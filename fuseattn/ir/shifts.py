@@ -1,0 +1,78 @@
+"""Whether a site needs its rows' true maxima, or any number near them.
+
+A kernel may measure a row's weights from a point below its maximum. `ROW_MAX` is then lower by some amount, and
+`ROW_SUM` and `WEIGHTED` are larger by its exponential. A softmax, a sink and a log-sum-exp are all unmoved by that.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from .build import Terms, apply
+from .expr import ROW_MAX, ROW_SUM, WEIGHTED, Expr, const, walk
+from .spec import Spec
+
+_FAR = 2.0**15  # a row's maximum is compared with such a number only to learn whether a mask hides the row
+
+
+class _Response(NamedTuple):
+    """How a value moves, in multiples of the unknown amounts by which certain others do."""
+
+    added: Terms
+    exponent: Terms  # of the factor that multiplies it
+
+
+_UNMOVED = _Response({}, {})
+
+
+@functools.lru_cache(maxsize=1024)
+def needs_true_max(spec: Spec) -> bool:
+    results = (spec.output, *spec.row_outputs)
+    known = {ROW_MAX: _Response({ROW_MAX: 1}, {})} | dict.fromkeys((ROW_SUM, WEIGHTED), _Response({}, {ROW_MAX: -1}))
+    for expr in walk(*results):
+        if expr not in known:
+            known[expr] = _response(expr, [known[arg] for arg in expr.args]) or _Response({expr: 1}, {})
+    return any(known[result] != _UNMOVED for result in results)
+
+
+def _response(expr: Expr, args: list[_Response]) -> _Response | None:
+    if all(arg == _UNMOVED for arg in args) or _is_robust_test(expr, args):
+        return _UNMOVED
+    adds, scales = any(arg.added for arg in args), any(arg.exponent for arg in args)
+    sign = -1 if expr.op in ("sub", "div") else 1
+    if expr.op in ("add", "sub") and not scales:
+        return _Response(_sum(args[0].added, args[1].added, sign), {})
+    if expr.op in ("add", "sub") and not adds and args[0] == args[1]:
+        return args[0]
+    if expr.op in ("mul", "div") and not adds:
+        return _Response({}, _sum(args[0].exponent, args[1].exponent, sign))
+    if (expr.op == "exp" and not scales) or (expr.op == "log" and not adds):
+        return _Response(args[0].exponent, args[0].added)
+    if expr.op == "where" and args[0] == _UNMOVED:
+        condition, *branches = expr.args
+        finite = [
+            response
+            for branch, response in zip(branches, args[1:], strict=True)
+            if adds or not branch.is_const or 0 < abs(branch.value) < math.inf
+        ]
+        if condition is apply("eq", apply("abs", branches[0]), math.inf):
+            return args[2]
+        return finite[0] if finite[0] == finite[-1] else None
+    return None
+
+
+def _is_robust_test(expr: Expr, args: list[_Response]) -> bool:
+    """For NaN, for a sum of zero, or for a row that is hidden."""
+    if expr.op not in ("eq", "le", "lt"):
+        return False
+    tested, limit = expr.args
+    if expr.op == "eq" and not args[0].added and limit in (tested, const(0.0)):
+        return True
+    moved = {part.op for part in walk(tested) if part.reads & {"row_max", "row_sum", "weighted"}}
+    return limit.is_const and abs(limit.value) >= _FAR and moved <= {"row_max", "abs", "maximum"}
+
+
+def _sum(left: Terms, right: Terms, sign: int) -> Terms:
+    return {atom: total for atom in left | right if (total := left.get(atom, 0) + sign * right.get(atom, 0))}

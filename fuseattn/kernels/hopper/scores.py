@@ -1,0 +1,74 @@
+"""A warpgroup's tiles of scores and weights, between its two matmuls."""
+
+from ..softmax import modified
+from ..walk import key_start
+from .gluon import gl, jit, mbarrier
+from .pipeline import ROWS, lap_of, matrices, slot_of
+
+
+@jit
+def _widened(tile: gl.tensor) -> gl.tensor:
+    """bfloat16 as float32 in one instruction each, where Triton's own conversion takes three for a pair."""
+    if tile.dtype == gl.bfloat16:
+        code: gl.constexpr = "mul.lo.u32 $0, $2, 65536; and.b32 $1, $2, 0xffff0000;"
+        tile = gl.inline_asm_elementwise(code, "=&r,=r,r", [tile], gl.float32, True, 2)
+    return tile
+
+
+@jit
+def scores_of(
+    dots: gl.tensor,
+    place: gl.tuple,
+    rings: gl.tuple,
+    item: gl.tuple,
+    given: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+    W: gl.constexpr,
+    MASKED: gl.constexpr,
+) -> gl.tensor:
+    """`place` is the tile's step in its item, its number overall, and the staged tiles used so far."""
+    step, count, used = place
+    captured, schedule = given
+    query = item[3] + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
+    key = key_start(step, item[4:], schedule, tiles) + gl.arange(0, tiles.keys, gl.SliceLayout(0, dots.type.layout))
+    tile = (dots, ())
+    if MASKED or site.unmasked_reads_vectors:
+        vector_slot = slot_of(count, tiles.stages + 1)
+        tile = (dots, [vector.index(vector_slot).load(key.type.layout)[None, :] for vector in rings[3]])
+    if tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
+        slot = slot_of(used, tiles.staged_stages) * tiles.warpgroups + W
+        mbarrier.wait(rings[4][1].index(slot), lap_of(used, tiles.staged_stages))
+        tile += (_widened(matrices(rings[4][0], slot)[0].load(dots.type.layout)),)
+    return modified(tile, item[:3], query, key, captured, site, tiles, MASKED)
+
+
+@jit
+def release_staged(
+    used: gl.tensor, rings: gl.tuple, site: gl.constexpr, tiles: gl.constexpr, W: gl.constexpr, MASKED: gl.constexpr
+) -> gl.tensor:
+    if tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
+        mbarrier.arrive(rings[4][2].index(slot_of(used, tiles.staged_stages) * tiles.warpgroups + W))
+        used += 1
+    return used
+
+
+@jit
+def thread_sums(weights: gl.tensor) -> gl.tensor:
+    """Row sums within each thread. The four threads of a row are added once, after the last tile."""
+    return gl.sum(gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@jit
+def any_too_large(sums: gl.tensor, dtype: gl.constexpr, W: gl.constexpr, WARP: gl.constexpr) -> gl.tensor:
+    """Whether a weight of the warpgroup nears the limit of its type.
+
+    Triton would reduce through shared memory. So one statement votes, and a second one reads the vote as a scalar.
+    """
+    limit: gl.constexpr = 2.0**14 if dtype == gl.float16 else 2.0**48
+    vote: gl.constexpr = (
+        f"{{ .reg .pred over; setp.gt.f32 over, $2, {limit}; setp.gt.or.f32 over, $3, {limit}, over;"
+        + ("// $0 $1" if WARP else f"bar.red.or.pred over, {12 + W}, 128, over; // $0 $1")
+    )
+    gl.inline_asm_elementwise(vote, "=r,=r,f,f", [sums], gl.int32, False, 2)
+    return gl.inline_asm_elementwise("vote.sync.any.pred $0, over, 0xffffffff; }", "=b", [], gl.int1, False, 1)
