@@ -63,7 +63,7 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
             )
             # A lazy softmax keeps its scores beside the new weights.
             base = replace(base, lazy=not problem.needs_true_max and value_width // 2 + keys + 28 <= registers)
-            buffering = [replace(base, q_stages=2), base]
+            buffering = [replace(base, q_stages=2, overlap_items=warpgroups == 2 and value_width <= 128), base]
             fitting = (
                 replace(plan, staged_stages=stages, store_columns=columns)
                 for stages in ((2, 1) if problem.staged_itemsize else (0,))

@@ -77,6 +77,9 @@ class Plan:
     q_stages: int = 1
     staged_stages: int = 0
     store_columns: int = 256
+    resident: int = 1  # programs on each multiprocessor
+    overlap_softmax: bool = True  # with a warpgroup's own matmul, and not only with those of the others
+    overlap_items: bool = False
     lazy: bool = False  # whether the softmax seeks a new maximum only when its weights grow too large
 
     @property

@@ -61,9 +61,15 @@ def _start_matmuls(
     pending = start_values(weights, weighted, v_ring, count, tiles)
     if tiles.baton:
         pass_baton((W + 1) % tiles.warpgroups)
-    dots = warpgroup_mma_wait(len(pending), deps=[pending_dots])
-    mbarrier.arrive(k_ring[2].index(slot_of(count + 1, tiles.stages)))
-    return dots, (weights,) + pending
+    if tiles.overlap_softmax:
+        dots, in_flight = warpgroup_mma_wait(len(pending), deps=[pending_dots]), (weights,) + pending
+        mbarrier.arrive(k_ring[2].index(slot_of(count + 1, tiles.stages)))
+    else:
+        done = warpgroup_mma_wait(0, deps=(pending_dots, weights) + pending)
+        dots, in_flight = done[0], done[1:]
+        mbarrier.arrive(k_ring[2].index(slot_of(count + 1, tiles.stages)))
+        mbarrier.arrive(v_ring[2].index(slot_of(count, tiles.stages)))
+    return dots, in_flight
 
 
 @jit
@@ -84,10 +90,12 @@ def _exact_step(
     fresh, decay, row_max = softmax_step(scores, row_max, site, MASKED)
     used = release_staged(used, rings, site, tiles, W, MASKED)
     sums = thread_sums(fresh)
-    # This wait has already succeeded. Its branch stops ptxas from hoisting the next one above the softmax.
-    await_filled(rings[2], count, tiles)
-    done = warpgroup_mma_wait(0, deps=(fresh, sums) + in_flight)
-    mbarrier.arrive(rings[2][2].index(slot_of(count, tiles.stages)))
+    done = (fresh, sums) + in_flight
+    if tiles.overlap_softmax:
+        # This wait has already succeeded. Its branch stops ptxas from hoisting the next one above the softmax.
+        await_filled(rings[2], count, tiles)
+        done = warpgroup_mma_wait(0, deps=done)
+        mbarrier.arrive(rings[2][2].index(slot_of(count, tiles.stages)))
     return (count + 1, pack(done[0], in_flight[0].dtype), done[3:], row_max, used), done[1], decay
 
 
@@ -114,11 +122,13 @@ def _lazy_step(
     fresh = weights_below(scores, row_max, site, MASKED)
     packed, new_sums = pack(fresh, dtype), thread_sums(fresh)
     overflows = any_too_large(new_sums, dtype, W, tiles.warp_vote)
-    done = warpgroup_mma_wait(0, deps=(packed,) + in_flight)
-    mbarrier.arrive(rings[2][2].index(slot_of(count, tiles.stages)))
+    weighted = in_flight[1:]
+    if tiles.overlap_softmax:
+        done = warpgroup_mma_wait(0, deps=(packed,) + in_flight)
+        mbarrier.arrive(rings[2][2].index(slot_of(count, tiles.stages)))
+        # A real copy. Else ptxas would pack into the registers that the matmul was reading, and serialise them all.
+        packed, weighted = disguised(done[0], count), done[2:]
     used = release_staged(used, rings, site, tiles, W, MASKED)
-    # A real copy. Else ptxas would pack into the registers that the matmul was reading, and serialise every matmul.
-    packed, weighted = disguised(done[0], count), done[2:]
     if overflows:
         fresh, decay, row_max = softmax_step(scores, row_max, site, MASKED)
         packed, new_sums = pack(fresh, dtype), thread_sums(fresh)

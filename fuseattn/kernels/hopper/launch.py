@@ -46,11 +46,14 @@ class Tiles:
     any_full: bool
     lazy: bool  # whether full tiles keep the maximum so far, as long as their weights allow
     lazy_masked: bool
+    resident: int
+    overlap_softmax: bool
     overlap_items: bool
     batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
     baton: bool = True
-    warp_vote: bool = False
+    warp_vote: bool = True
+    small_sections: bool = True
 
 
 EXPERIMENT: dict = {}
@@ -89,6 +92,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     keys, value_size = like.v.shape[3:]
     owners, query_tiles = batch * heads * group, ceil_div(queries, plan.rows)
     items = owners * query_tiles
+    programs = min(items, gpu.multiprocessors * plan.resident)
     mask = find_mask(like.spec.score)
     masked = mask.full is not TRUE
     full_start, full_stop = key_ranges(mask).full
@@ -107,14 +111,19 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         lazy=plan.lazy,
         # A row's first visible key takes the slow path, unless it lies in the first tile, as a square tile's diagonal does.
         lazy_masked=plan.lazy and "load" in mask.keep.reads and (plan.rows <= plan.keys or "query" not in mask.keep.reads),
-        overlap_items=plan.warps == 8 and value_size <= 128 and plan.q_stages > 1,
+        resident=plan.resident,
+        overlap_softmax=plan.overlap_softmax,
+        overlap_items=plan.overlap_items,
         batch_innermost=any({"head", "query", "key"} <= load.reads and "batch" not in load.reads for load in loads),
-        claim_work=masked and items > gpu.multiprocessors,
+        claim_work=masked and items > programs,
     )
     tiles = replace(tiles, **EXPERIMENT)
     cached_heads = max(1, gpu.l2_bytes * 2 // 5 // (2 * keys * (key_size + value_size)))
     section = min(owners, cached_heads * group) if masked else 1
     last_section = owners // section - 1
+    if tiles.small_sections:
+        last_heads = section if "query" in mask.keep.reads else 1
+        section, last_section = 1, owners - last_heads
     order = (items, heads, group, query_tiles, section, last_section, owners - last_section * section)
 
     key_chunks, value_chunks = head_chunks(key_size), head_chunks(value_size)
@@ -126,9 +135,9 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     fixed = (site.functions, constants(tiles))
     attend = Launcher(
         fuseattn_hopper_prefill,
-        min(items, gpu.multiprocessors),
+        programs,
         num_warps=4,
-        maxnreg=168 if tiles.warpgroups == 2 else 128,
+        maxnreg=65536 // (128 * (tiles.warpgroups + 1) * plan.resident) // 8 * 8,
         launch_pdl=tiles.claim_work,
     )
 

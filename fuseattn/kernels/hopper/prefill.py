@@ -54,7 +54,7 @@ def fuseattn_hopper_prefill(
                 (load, (loading, captured, schedule, site, tiles)),
             ],
             [4, 1],
-            [232, 40],
+            [232, 40] if tiles.resident == 1 else [104, 32],
         )
     else:
         gl.warp_specialize(
