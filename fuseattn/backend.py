@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import difflib
-import functools
-import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +17,7 @@ from .options import OPTION_NAMES, Options
 from .passes import torch_private as private
 from .passes.shield import Shield
 from .report.sites import Site
+from .version import source_hash
 
 
 class Backend:
@@ -39,7 +37,7 @@ class Backend:
         sites = rewrite(graph, example_inputs, ours)
         patches = _safeguards(sites, example_inputs) | patches
         earlier = patches.get("joint_custom_pre_pass", private.inductor_setting("joint_custom_pre_pass"))
-        patches["joint_custom_pre_pass"] = Shield(earlier, _source_hash())
+        patches["joint_custom_pre_pass"] = Shield(earlier, source_hash().encode())
         compiled = private.compile_with_inductor(graph, example_inputs, patches)
         for site in sites:  # only now, since Dynamo may abandon a trace while Inductor is at work
             logger.log(logging.INFO, "%s", site)
@@ -78,15 +76,6 @@ def split_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Options
     patches = private.inductor_mode_options(mode) if mode else {}
     patches = {**patches, **(private.validate_inductor_options(options) if options else {})}
     return replace(ours, autotune=bool(patches.get("max_autotune", private.inductor_setting("max_autotune")))), patches
-
-
-@functools.cache
-def _source_hash() -> bytes:
-    """Joins Inductor's cache keys, so that nothing compiled by another version of this package is reused."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.digest()
 
 
 backend = Backend()

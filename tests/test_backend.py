@@ -87,7 +87,7 @@ def test_another_version_of_the_source_misses_the_cache(monkeypatch):
 
     hits()
     assert hits() == 1
-    monkeypatch.setattr(backend, "_source_hash", mock.Mock(return_value=os.urandom(8)))
+    monkeypatch.setattr(backend, "source_hash", mock.Mock(return_value=os.urandom(8).hex()))
     assert hits() == 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,6 +12,9 @@ from .problem import Plan, Problem, ceil_div, head_chunks, power_of_two
 MAX_SPLITS = 128
 MAX_KEY_VECTORS = 2  # that the Hopper kernel holds in shared memory
 _RESERVED_BYTES = 2048  # barriers, alignment and reductions
+_DRIVER_BYTES = 1024  # for each program
+# By warpgroups and resident programs: the registers of a computing thread, and of a loading one.
+HOPPER_REGISTERS = {(2, 1): (232, 40), (3, 1): (160, 32), (2, 2): (104, 32)}
 
 
 def shared_bytes(plan: Plan, problem: Problem) -> int:
@@ -35,8 +39,12 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
             yield plan
 
 
+def _fits_shared_memory(plan: Plan, problem: Problem, gpu: Gpu) -> bool:
+    return (shared_bytes(plan, problem) + _DRIVER_BYTES) * plan.resident <= gpu.shared_bytes + _DRIVER_BYTES
+
+
 def _fits(plan: Plan, problem: Problem, gpu: Gpu) -> bool:
-    if shared_bytes(plan, problem) > gpu.shared_bytes:
+    if not _fits_shared_memory(plan, problem, gpu):
         return False
     if problem.schedule_tile is None:
         return True
@@ -49,28 +57,32 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
         return
     if problem.on_keys or problem.on_values or (problem.on_queries and problem.on_queries.scattered):
         return
-    key_width, value_width = sum(head_chunks(problem.key_size)), sum(head_chunks(problem.value_size))
-    direct_loads = problem.score_loads - bool(problem.staged_itemsize)
-    for warpgroups, registers in ((2, 232), (3, 160)):
-        for keys in (128, 64):
-            # A thread holds the result, a tile of scores and the last tile's weights, beside some addresses.
-            needed = value_width // 2 + keys // 2 + keys // 4 + 28
-            needed += keys // 2 * min(1, direct_loads) + keys // 4 * min(1, problem.key_loads + problem.staged_itemsize)
-            if needed > registers:
-                continue
-            base = Plan(
-                "hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2 if keys == 128 or key_width > 128 else 3
-            )
-            # A lazy softmax keeps its scores beside the new weights.
-            base = replace(base, lazy=not problem.needs_true_max and value_width // 2 + keys + 28 <= registers)
-            buffering = [replace(base, q_stages=2, overlap_items=warpgroups == 2 and value_width <= 128), base]
-            fitting = (
-                replace(plan, staged_stages=stages, store_columns=columns)
-                for stages in ((2, 1) if problem.staged_itemsize else (0,))
-                for plan in buffering
-                for columns in (256, 128, 64)
-            )
-            yield from [plan for plan in fitting if shared_bytes(plan, problem) <= gpu.shared_bytes][:1]
+    for (warpgroups, resident), keys in itertools.product(HOPPER_REGISTERS, (128, 64)):
+        plan = Plan("hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2, resident=resident)
+        # Two warpgroups need their own overlap. More of them overlap each other, and registers are better spent else.
+        overlaps = ("softmax",) if warpgroups * resident == 2 else ("first", "none")
+        pipelines = (replace(plan, overlap=overlap, lazy=lazy) for lazy in (True, False) for overlap in overlaps)
+        buffered = (
+            fitting for plan in pipelines if _has_registers(plan, problem) for fitting in _buffered(plan, problem)
+        )
+        yield from itertools.islice((plan for plan in buffered if _fits_shared_memory(plan, problem, gpu)), 1)
+
+
+def _has_registers(plan: Plan, problem: Problem) -> bool:
+    """A thread holds the result and a tile of scores, and as the plan says, the last weights and the new ones."""
+    weights = {"softmax": 1 + plan.lazy, "first": 1, "none": int(plan.lazy)}[plan.overlap]
+    needed = sum(head_chunks(problem.value_size)) // 2 + plan.keys // 2 + weights * plan.keys // 4 + 28
+    needed += plan.keys // 2 * (problem.score_loads > bool(problem.staged_itemsize))
+    return needed <= HOPPER_REGISTERS[plan.warps // 4, plan.resident][0] and not (plan.lazy and problem.needs_true_max)
+
+
+def _buffered(plan: Plan, problem: Problem) -> Iterator[Plan]:
+    """The ways to divide shared memory, best first."""
+    staged_stages = (2, 1) if problem.staged_itemsize else (0,)
+    for staged, q_stages, stages in itertools.product(staged_stages, (2, 1), (3, 2)):
+        overlap_items = plan.overlap == "softmax" and q_stages == 2 and problem.value_size <= 128
+        ringed = replace(plan, stages=stages, q_stages=q_stages, staged_stages=staged, overlap_items=overlap_items)
+        yield from (replace(ringed, store_columns=columns) for columns in (256, 128, 64))
 
 
 def _portable(problem: Problem) -> Iterator[Plan]:

@@ -78,8 +78,8 @@ class Plan:
     staged_stages: int = 0
     store_columns: int = 256
     resident: int = 1  # programs on each multiprocessor
-    overlap_softmax: bool = True  # with a warpgroup's own matmul, and not only with those of the others
-    overlap_items: bool = False
+    overlap: str = "softmax"  # what runs beside a warpgroup's second matmul: "softmax", the "first" matmul or "none"
+    overlap_items: bool = False  # whether the last step of an item overlaps the first of the next
     lazy: bool = False  # whether the softmax seeks a new maximum only when its weights grow too large
 
     @property

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ..cost.describe import describe
 from ..cost.gpus import Gpu
-from ..cost.problem import Problem
+from ..cost.problem import Plan, Problem
 from ..cost.roofline import choose
 from ..errors import warn_of_fallback
 from ..ir.evaluate import Captured
 from ..ir.masks import Mask
 from . import blockwise
+from .autotune import best_plan
 from .call import Call
 from .devices import INTERPRETING, float32_precision, gpu_of, runs_kernels
 from .layouts import can_stage, suits_tma
@@ -74,13 +75,19 @@ def _run_first(call: Call, key: Hashable) -> None:
 
 def _prepare_and_run(call: Call, key: Hashable, problem: Problem, gpu: Gpu) -> None:
     plan = choose(problem, gpu, call.spec.variant).plan
+    if call.spec.autotune:
+        plan = best_plan(call, problem, gpu, functools.partial(_prepare, call, gpu=gpu))
+    launch = _prepare(call, plan, gpu)
+    launch(call)
+    _prepared[key] = launch
+
+
+def _prepare(call: Call, plan: Plan, gpu: Gpu) -> Callable[[Call], None]:
     if plan.kernel == "hopper":
         from .hopper.launch import prepare
     else:
         from .portable_launch import prepare
-    launch = prepare(call, plan, gpu)
-    launch(call)
-    _prepared[key] = launch
+    return prepare(call, plan, gpu)
 
 
 def _succeeds(kind: Hashable, instead: str, action: Callable[[], None]) -> bool:

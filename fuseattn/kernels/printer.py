@@ -43,7 +43,7 @@ class Printer:
         given: Mapping[Expr, str] | None = None,
         in_range: Collection[str] = (),
     ) -> None:
-        """The kernel itself fetches the `given` expressions, and keeps the axes `in_range` so that loads need no guard."""
+        """The kernel itself fetches the `given` expressions. Loads need no guard on the axes that are `in_range`."""
         self.lines: list[str] = []
         self._signature = signature
         self._approximate, self._given = approximate, given or {}

@@ -17,7 +17,6 @@ from ..ir.tiles import RowBounds, key_ranges
 from .printer import Printer, Signature, held_type
 
 
-
 @dataclass(frozen=True)
 class Setting:
     """What the generated code depends on, besides the spec."""

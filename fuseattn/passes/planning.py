@@ -19,7 +19,8 @@ from .sizes import Sizes
 from .splice import Choice
 
 _DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
-_MIN_SCHEDULED_KEYS = 512  # below this, a scan costs more than it can save
+# A scan costs more than it can save, unless the keys are many, or are half as many and take this long.
+_MIN_SCHEDULED_KEYS, _MIN_SCHEDULED_SECONDS = 512, 40e-6
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Planner:
         problem = self._problem(attention)
         estimate = choose(problem, self.hardware.gpu_of(attention.device), self.options.variant)
         varies = not isinstance(attention.axes.size("key"), int)
-        may_be_long = problem.keys >= _MIN_SCHEDULED_KEYS or varies
+        may_be_long = varies or problem.keys * (1 + (estimate.seconds > _MIN_SCHEDULED_SECONDS)) >= _MIN_SCHEDULED_KEYS
         tight = key_ranges(find_mask(attention.spec.score)).tight
         scans = may_be_long and self.hardware.runs_kernels(attention.device) and not tight
         plan = estimate.plan

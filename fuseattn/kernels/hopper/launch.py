@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...cost.candidates import HOPPER_REGISTERS
 from ...cost.gpus import Gpu
 from ...cost.problem import Plan, ceil_div, head_chunks
 from ...ir.expr import TRUE, find
@@ -42,21 +43,17 @@ class Tiles:
     stages: int
     q_stages: int
     staged_stages: int  # zero where no bias or mask comes by TMA
+    registers: int
+    loader_registers: int
+    overlap: str
+    overlap_items: bool
+    take_turns: bool  # whether the warpgroups start their matmuls in a fixed order
     any_masked: bool
     any_full: bool
-    lazy: bool  # whether full tiles keep the maximum so far, as long as their weights allow
+    lazy: bool
     lazy_masked: bool
-    resident: int
-    overlap_softmax: bool
-    overlap_items: bool
     batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
-    baton: bool = True
-    warp_vote: bool = True
-    small_sections: bool = True
-
-
-EXPERIMENT: dict = {}
 
 
 class _Descriptors:
@@ -87,46 +84,48 @@ class _Descriptors:
         return [*descriptors, None][:2]
 
 
-def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
-    batch, heads, group, queries, key_size = like.q.shape
-    keys, value_size = like.v.shape[3:]
-    owners, query_tiles = batch * heads * group, ceil_div(queries, plan.rows)
-    items = owners * query_tiles
-    programs = min(items, gpu.multiprocessors * plan.resident)
+def _tiles(like: Call, plan: Plan, several_rounds: bool) -> Tiles:
     mask = find_mask(like.spec.score)
-    masked = mask.full is not TRUE
-    full_start, full_stop = key_ranges(mask).full
+    masked, (full_start, full_stop) = mask.full is not TRUE, key_ranges(mask).full
     loads = find(like.spec.score, lambda expr: expr.op == "load")
     walk = walk_constants(like, plan)
-    tiles = Tiles(
+    # A row's first visible key takes the slow path unless it lies in the first tile, as a square tile's diagonal does.
+    settles_at_once = plan.rows <= plan.keys or "query" not in mask.keep.reads
+    return Tiles(
         *walk,
-        key_size,
-        value_size,
+        like.k.shape[4],
+        like.v.shape[4],
         plan.warps // 4,
         plan.stages,
         plan.q_stages,
         plan.staged_stages,
+        *HOPPER_REGISTERS[plan.warps // 4, plan.resident],
+        plan.overlap,
+        plan.overlap_items,
+        take_turns=plan.resident == 1,
         any_masked=masked or walk[2],
         any_full=like.schedule is not None or full_start is not full_stop,
         lazy=plan.lazy,
-        # A row's first visible key takes the slow path, unless it lies in the first tile, as a square tile's diagonal does.
-        lazy_masked=plan.lazy and "load" in mask.keep.reads and (plan.rows <= plan.keys or "query" not in mask.keep.reads),
-        resident=plan.resident,
-        overlap_softmax=plan.overlap_softmax,
-        overlap_items=plan.overlap_items,
+        lazy_masked=plan.lazy and "load" in mask.keep.reads and settles_at_once,
         batch_innermost=any({"head", "query", "key"} <= load.reads and "batch" not in load.reads for load in loads),
-        claim_work=masked and items > programs,
+        claim_work=masked and several_rounds,
     )
-    tiles = replace(tiles, **EXPERIMENT)
-    cached_heads = max(1, gpu.l2_bytes * 2 // 5 // (2 * keys * (key_size + value_size)))
-    section = min(owners, cached_heads * group) if masked else 1
-    last_section = owners // section - 1
-    if tiles.small_sections:
-        last_heads = section if "query" in mask.keep.reads else 1
-        section, last_section = 1, owners - last_heads
-    order = (items, heads, group, query_tiles, section, last_section, owners - last_section * section)
 
-    key_chunks, value_chunks = head_chunks(key_size), head_chunks(value_size)
+
+def _order(like: Call, query_tiles: int, gpu: Gpu) -> tuple[int, ...]:
+    """For the loader's `_item`. Where tiles of queries differ in their work, the last heads are taken together."""
+    batch, heads, group = like.q.shape[:3]
+    owners = batch * heads * group
+    cached_heads = max(1, gpu.l2_bytes * 2 // 5 // (2 * like.k.shape[3] * (like.k.shape[4] + like.v.shape[4])))
+    together = min(owners, cached_heads * group) if "query" in find_mask(like.spec.score).keep.reads else 1
+    return owners * query_tiles, heads, group, query_tiles, owners - together, together
+
+
+def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
+    order = _order(like, ceil_div(like.q.shape[3], plan.rows), gpu)
+    programs = min(order[0], gpu.multiprocessors * plan.resident)
+    tiles = _tiles(like, plan, several_rounds=order[0] > programs)
+    key_chunks, value_chunks = head_chunks(tiles.key_size), head_chunks(tiles.value_size)
     q = None if like.spec.operands[0] else _Descriptors(like.q, _WARPGROUP_ROWS, key_chunks)
     k, v = _Descriptors(like.k, plan.keys, key_chunks), _Descriptors(like.v, plan.keys, value_chunks)
     out = _Descriptors(like.out, _WARPGROUP_ROWS, (min(chunk, plan.store_columns) for chunk in value_chunks))
@@ -137,7 +136,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         fuseattn_hopper_prefill,
         programs,
         num_warps=4,
-        maxnreg=65536 // (128 * (tiles.warpgroups + 1) * plan.resident) // 8 * 8,
+        maxnreg=(tiles.warpgroups * tiles.registers + tiles.loader_registers) // (tiles.warpgroups + 1),
         launch_pdl=tiles.claim_work,
     )
 

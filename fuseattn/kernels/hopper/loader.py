@@ -14,14 +14,17 @@ _CLAIM_AHEAD = gl.constexpr(4)  # tiles: early enough to hide the latency, late 
 
 @jit
 def _item(position: gl.tensor, work: gl.tuple, site: gl.constexpr, tiles: gl.constexpr) -> gl.tuple:
-    """Heads are taken in sections whose keys fit the L2 cache together. Within one, the last queries go first."""
+    """Head by head, so that programs share keys in the L2 cache, and the last queries first, which tend to see most.
+
+    The last heads go together, so that all their long items come before the short ones that level the load.
+    """
     order, captured, schedule = work
-    items, heads, groups, query_tiles, section_heads, last_section, last_heads = order
+    items, heads, groups, query_tiles, single_heads, last_heads = order
     position = gl.minimum(position, items - 1)
-    section = gl.minimum(position // (section_heads * query_tiles), last_section)
-    within = position - section * section_heads * query_tiles
-    size = gl.where(section == last_section, last_heads, section_heads)
-    owner = section * section_heads + within % size
+    first_owner = gl.minimum(position // query_tiles, single_heads)
+    within = position - first_owner * query_tiles
+    size = gl.where(first_owner == single_heads, last_heads, 1)
+    owner = first_owner + within % size
     if tiles.batch_innermost:
         batches = items // (heads * groups * query_tiles)
         at = (owner // groups % batches, owner // groups // batches, owner % groups)
@@ -47,6 +50,25 @@ def _prefetch(
     runs: gl.constexpr = (SIZE + 31) // 32
     for first in range(0, tiles.rows * runs, 32):
         function(item[:3], item[3] + (first + lane) // runs, (first + lane) % runs * 32, captured)
+
+
+@jit
+def _store_vectors(
+    rings: gl.tuple,
+    count: gl.tensor,
+    item: gl.tuple,
+    start: gl.tensor,
+    captured: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+) -> None:
+    """What the score computes for each key. The barrier of the tile of K, which follows, announces it."""
+    key = start + gl.arange(0, tiles.keys, gl.BlockedLayout([tiles.keys // 32], [32], [1], [0]))
+    vectors = site.key_vectors(item[:3], gl.minimum(key, captured[1] - 1) if tiles.ragged else key, captured)
+    await_free(rings[1], slot_of(count, tiles.stages), lap_of(count, tiles.stages))
+    for n in gl.static_range(site.vector_count):
+        rings[3][n].index(slot_of(count, tiles.stages + 1)).store(vectors[n])
+    barrier()
 
 
 @jit
@@ -86,17 +108,9 @@ def load(memory: gl.tuple, captured: gl.tuple, schedule: gl.tuple, site: gl.cons
             _prefetch(site.prefetch_rows, item, 1, captured, tiles)
         for step in range(item[5]):
             corner = (item[0], item[1], key_start(step, item[4:], schedule, tiles))
-            slot, masked = slot_of(count, tiles.stages), step < gl.maximum(item[4], 1)
-            if site.vector_count:
-                if site.unmasked_reads_vectors or masked:
-                    key = corner[2] + gl.arange(0, tiles.keys, gl.BlockedLayout([tiles.keys // 32], [32], [1], [0]))
-                    values = site.key_vectors(
-                        item[:3], gl.minimum(key, captured[1] - 1) if tiles.ragged else key, captured
-                    )
-                    await_free(k_ring, slot, lap_of(count, tiles.stages))
-                    for n in gl.static_range(site.vector_count):
-                        rings[3][n].index(slot_of(count, tiles.stages + 1)).store(values[n])
-                    barrier()
+            masked = step < gl.maximum(item[4], 1)
+            if site.vector_count and (site.unmasked_reads_vectors or masked):
+                _store_vectors(rings, count, item, corner[2], captured, site, tiles)
             _fetch_keys(k_ring, k, count, corner, tiles)
             if step == 0:
                 for w in gl.static_range(tiles.warpgroups):

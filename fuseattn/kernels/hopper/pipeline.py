@@ -123,10 +123,14 @@ def collect(box: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> gl.tuple:
 
 
 @jit
-def await_baton(W: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(f"bar.sync {8 + W}, 256; // $0", "=r", [], gl.int32, False, 1)
+def await_baton(tiles: gl.constexpr, W: gl.constexpr) -> None:
+    if tiles.take_turns:
+        gl.inline_asm_elementwise(f"bar.sync {8 + W}, 256; // $0", "=r", [], gl.int32, False, 1)
 
 
 @jit
-def pass_baton(TO: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(f"bar.arrive {8 + TO}, 256; // $0", "=r", [], gl.int32, False, 1)
+def pass_baton(tiles: gl.constexpr, W: gl.constexpr) -> None:
+    if tiles.take_turns:
+        gl.inline_asm_elementwise(
+            f"bar.arrive {8 + (W + 1) % tiles.warpgroups}, 256; // $0", "=r", [], gl.int32, False, 1
+        )

@@ -54,7 +54,7 @@ def fuseattn_hopper_prefill(
                 (load, (loading, captured, schedule, site, tiles)),
             ],
             [4, 1],
-            [232, 40] if tiles.resident == 1 else [104, 32],
+            [tiles.registers, tiles.loader_registers],
         )
     else:
         gl.warp_specialize(
@@ -65,5 +65,5 @@ def fuseattn_hopper_prefill(
                 (load, (loading, captured, schedule, site, tiles)),
             ],
             [4, 4, 1],
-            [160, 160, 32],
+            [tiles.registers, tiles.registers, tiles.loader_registers],
         )

@@ -60,15 +60,14 @@ def thread_sums(weights: gl.tensor) -> gl.tensor:
 
 
 @jit
-def any_too_large(sums: gl.tensor, dtype: gl.constexpr, W: gl.constexpr, WARP: gl.constexpr) -> gl.tensor:
-    """Whether a weight of the warpgroup nears the limit of its type.
+def any_too_large(sums: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Whether a weight of this warp nears the limit of its type.
 
-    Triton would reduce through shared memory. So one statement votes, and a second one reads the vote as a scalar.
+    Triton has no vote. So one statement compares each thread's two sums, and a second one gives the vote as a scalar.
     """
     limit: gl.constexpr = 2.0**14 if dtype == gl.float16 else 2.0**48
-    vote: gl.constexpr = (
-        f"{{ .reg .pred over; setp.gt.f32 over, $2, {limit}; setp.gt.or.f32 over, $3, {limit}, over;"
-        + ("// $0 $1" if WARP else f"bar.red.or.pred over, {12 + W}, 128, over; // $0 $1")
+    compare: gl.constexpr = (
+        f"{{ .reg .pred over; .reg .f32 most; max.f32 most, $2, $3; setp.gt.f32 over, most, {limit};"
     )
-    gl.inline_asm_elementwise(vote, "=r,=r,f,f", [sums], gl.int32, False, 2)
+    gl.inline_asm_elementwise(compare, "=r,=r,f,f", [sums], gl.int32, False, 2)
     return gl.inline_asm_elementwise("vote.sync.any.pred $0, over, 0xffffffff; }", "=b", [], gl.int1, False, 1)
