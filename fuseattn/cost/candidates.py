@@ -13,8 +13,7 @@ MAX_SPLITS = 128
 MAX_KEY_VECTORS = 2  # that the Hopper kernel holds in shared memory
 _RESERVED_BYTES = 2048  # barriers, alignment and reductions
 _DRIVER_BYTES = 1024  # for each program
-# By warpgroups and resident programs: the registers of a computing thread, and of a loading one.
-HOPPER_REGISTERS = {(2, 1): (232, 40), (3, 1): (160, 32), (2, 2): (104, 32)}
+_HOPPER_REGISTERS = {(2, 1): (232, 40), (3, 1): (160, 32), (2, 2): (104, 32)}  # by warpgroups and resident programs
 
 
 def shared_bytes(plan: Plan, problem: Problem) -> int:
@@ -57,7 +56,7 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
         return
     if problem.on_keys or problem.on_values or (problem.on_queries and problem.on_queries.scattered):
         return
-    for (warpgroups, resident), keys in itertools.product(HOPPER_REGISTERS, (128, 64)):
+    for (warpgroups, resident), keys in itertools.product(_HOPPER_REGISTERS, (128, 64)):
         plan = Plan("hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2, resident=resident)
         # Two warpgroups need their own overlap. More of them overlap each other, and registers are better spent else.
         overlaps = ("softmax",) if warpgroups * resident == 2 else ("first", "none")
@@ -68,12 +67,22 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
         yield from itertools.islice((plan for plan in buffered if _fits_shared_memory(plan, problem, gpu)), 1)
 
 
-def _has_registers(plan: Plan, problem: Problem) -> bool:
+def _needed_registers(plan: Plan, value_size: int) -> int:
     """A thread holds the result and a tile of scores, and as the plan says, the last weights and the new ones."""
     weights = {"softmax": 1 + plan.lazy, "first": 1, "none": int(plan.lazy)}[plan.overlap]
-    needed = sum(head_chunks(problem.value_size)) // 2 + plan.keys // 2 + weights * plan.keys // 4 + 28
-    needed += plan.keys // 2 * (problem.score_loads > bool(problem.staged_itemsize))
-    return needed <= HOPPER_REGISTERS[plan.warps // 4, plan.resident][0] and not (plan.lazy and problem.needs_true_max)
+    return sum(head_chunks(value_size)) // 2 + plan.keys // 2 + weights * plan.keys // 4 + 28
+
+
+def hopper_registers(plan: Plan, value_size: int) -> tuple[int, int]:
+    """Of a computing thread, and of a loading one. The loader gives some up where the others would else spill."""
+    computing, loading = _HOPPER_REGISTERS[plan.warps // 4, plan.resident]
+    return (240, 24) if computing == 232 and _needed_registers(plan, value_size) >= 220 else (computing, loading)
+
+
+def _has_registers(plan: Plan, problem: Problem) -> bool:
+    loaded = plan.keys // 2 * (problem.score_loads > bool(problem.staged_itemsize))
+    fits = _needed_registers(plan, problem.value_size) + loaded <= hopper_registers(plan, problem.value_size)[0]
+    return fits and not (plan.lazy and problem.needs_true_max)
 
 
 def _buffered(plan: Plan, problem: Problem) -> Iterator[Plan]:

@@ -29,13 +29,13 @@ def with_strides(tensor: Tensor) -> tuple[Tensor | int, ...]:
 class SiteArguments:
     """The generated functions, and for each call the `captured` argument that they take."""
 
-    def __init__(self, like: Call, ragged: bool, staged: Expr | None = None, stages_vectors: bool = False) -> None:
+    def __init__(self, like: Call, ragged: bool, staged: Expr | None = None, hopper: bool = False) -> None:
         self._with_table = prepare_table(like)
         signature = signature_of(like.captured)
         if distance_function(like.spec.score):
             signature = replace(signature, ranks=(*signature.ranks, 4))
         head_sizes, half = (like.k.shape[4], like.v.shape[4]), like.q.element_size() == 2
-        self.functions = site_functions(like.spec, Setting(signature, head_sizes, half, ragged, staged, stages_vectors))
+        self.functions = site_functions(like.spec, Setting(signature, head_sizes, half, ragged, staged, hopper))
 
     def captured(self, call: Call) -> tuple[Any, ...]:
         return flatten((call.q.shape[3], *call.v.shape[3:]), self._with_table(call))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .rows import joined
-from .softmax import LOG2_E, LOWEST, modified, softmax_step, true_max
+from .softmax import LOG2_E, LOWEST, softmax_step, true_max
 from .walk import key_start, plan_walk
 
 
@@ -74,7 +74,10 @@ def _sweep(
         else:
             k_tile = _load_keys(k_first + start.to(tl.int64) * k[4], key < captured[1], tiles.key_size, guard)
         dots = tl.dot(q, tl.trans(k_tile), input_precision=tiles.precision)
-        scores = modified((dots,), at, query, key, captured, site, tiles, MASKED)
+        if MASKED:
+            scores = site.masked((dots,), at, query[:, None], key[None, :], captured)
+        else:
+            scores = site.unmasked((dots,), at, query[:, None], key[None, :], captured)
         weights, decay, row_max = softmax_step(scores, row_max, site, MASKED)
         row_sum = row_sum * decay + tl.sum(weights, 1)
         if site.v_piece:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ..ir.build import apply, key_side, summed
 from ..ir.dtypes import DType
-from ..ir.expr import Expr, const, walk
+from ..ir.expr import INDEX_LIMIT, Expr, const, walk
 from ..ir.table import OPS
 
 _SIZES = ("queries", "keys", "features")
@@ -49,6 +49,7 @@ class Printer:
         self._approximate, self._given = approximate, given or {}
         self._guards = {axis: text for axis, text in _IN_RANGE.items() if axis not in in_range}
         self._names: dict[Expr, str] = {}
+        self._words: dict[Expr, str] = {}  # conditions that are also held as bits
         self._wide: set[Expr] = set()  # integers held in 64 bits
 
     def function(self, name: str, parameters: str, result: str) -> str:
@@ -58,13 +59,13 @@ class Printer:
         return "\n    ".join([f"def {name}({parameters}, captured):", *clamp, *self.lines, f"return {result}"]) + "\n"
 
     def name(self, root: Expr) -> str:
-        for expr in walk(root, closed=self._given):
+        for expr in walk(root, closed={*self._given, *self._names}):
             if expr in self._names:
                 continue
             if expr.args or expr.op == "load":
-                text = self._load(expr) if expr.op == "load" or expr in self._given else self._operation(expr)
-                self._names[expr] = f"v{len(self.lines)}"
-                self.lines.append(f"{self._names[expr]} = {text}")
+                self._define(
+                    expr, self._load(expr) if expr.op == "load" or expr in self._given else self._operation(expr)
+                )
             else:
                 self._names[expr] = self._leaf(expr)
         return self._names[root]
@@ -75,6 +76,36 @@ class Printer:
         if leaf.op == "scalar":
             return f"captured[{len(_SIZES) + leaf.value[0]}]"
         return _LEAVES.get(leaf.op, leaf.op)
+
+    def name_as_bits(self, root: Expr) -> None:
+        """Prints the ranges of keys in `root` as a word of bits for each row, in place of a comparison for each score.
+
+        `tile[1]` must hold the first key of a thread, and the bit that stands for each of its keys.
+        """
+
+        def bits(expr: Expr) -> str:
+            left, right = expr.args
+            if expr.op != "le":
+                return f"({OPS[expr.op].triton.format(bits(left), bits(right))})"
+            # Every key lies within these limits, so that a sentinel fits 32 bits too.
+            limit = apply("minimum", apply("maximum", right if left.op == "key" else left, -1), INDEX_LIMIT)
+            return f"helpers.{'keys_up_to' if left.op == 'key' else 'keys_from'}({self.name(limit)}, tile[1][0])"
+
+        ranges: set[Expr] = set()
+        for expr in walk(root, closed=self._given):
+            joins = expr.op in ("logical_and", "logical_or") and ranges.issuperset(expr.args)
+            limits = expr.op == "le" and [arg.op for arg in expr.args if arg.reads & {"key", "score"}] == ["key"]
+            if joins or (limits and expr not in self._given):
+                ranges.add(expr)
+        for expr in walk(root, closed={*ranges, *self._given}):
+            if expr in ranges:
+                self._words[expr] = f"w{len(self._words)}"
+                self.lines.append(f"{self._words[expr]} = {bits(expr)}")
+                self._define(expr, f"helpers.has_bit({self._words[expr]}, tile[1][1])")
+
+    def _define(self, expr: Expr, text: str) -> None:
+        self._names[expr] = f"v{len(self.lines)}"
+        self.lines.append(f"{self._names[expr]} = {text}")
 
     def offsets(self, load: Expr, wanted: Callable[[Expr], bool] = lambda _: True) -> list[str]:
         """A term for each index. Those of the row come first, so that only the last sum is as large as the tile."""
@@ -107,6 +138,8 @@ class Printer:
             template = f"tl.cast({{0}}, {held_type(expr)})"
         elif expr.op == "le" and {"query", "key"} <= expr.reads and all(map(self._is_narrow, expr.args)):
             template = "helpers.at_most({0}, {1})"
+        elif expr.op == "where" and expr.args[0] in self._words and "score" in expr.reads:
+            template = f"helpers.select_by_bit({self._words[expr.args[0]]}, tile[1][1], {{1}}, {{2}})"
         elif expr.op == "where" and "score" in expr.reads and expr.args[0].op in ("logical_and", "logical_or"):
             template = "helpers.select({0}, {1}, {2})"
         elif expr.op in _TRUNCATING and all(arg.bounds[0] >= 0 for arg in expr.args):

@@ -9,30 +9,6 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def modified(
-    tile: tl.tuple,
-    at: tl.tuple,
-    query: tl.tensor,
-    key: tl.tensor,
-    captured: tl.tuple,
-    site: tl.constexpr,
-    tiles: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tl.tensor:
-    """The scores, but for the site's scale.
-
-    `tile` holds the dot products, and then any key vectors and the tile of a bias or mask that the kernel staged.
-    """
-    if MASKED:
-        scores = site.masked(tile, at, query[:, None], key[None, :], captured)
-        if tiles.ragged:
-            scores = tl.where(key[None, :] < captured[1], scores, float("-inf"))
-    else:
-        scores = site.unmasked(tile, at, query[:, None], key[None, :], captured)
-    return scores
-
-
-@triton.jit
 def powers_of_two(exponents: tl.tensor) -> tl.tensor:
     return tl.exp2(exponents)
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from ..cost.candidates import MAX_KEY_VECTORS
 from ..cost.problem import power_of_two
+from ..ir.build import apply, negate, where
 from ..ir.dtypes import DType
-from ..ir.expr import Expr, const, find, walk
+from ..ir.expr import Expr, const, find, index, walk
 from ..ir.masks import Mask, find_mask, without_mask
 from ..ir.rows import pieces, tile_loads
 from ..ir.scores import distance_function, key_vectors, separate_distances, split_scale, with_distance_table
 from ..ir.spec import Spec
-from ..ir.tiles import RowBounds, key_ranges
+from ..ir.tiles import KEYS, RowBounds, key_ranges
 from .printer import Printer, Signature, held_type
 
 
@@ -26,7 +28,7 @@ class Setting:
     half: bool  # with 16-bit operands, the code may use approximate functions
     ragged: bool = False
     staged: Expr | None = None  # a load that the kernel fetches tile by tile
-    stages_vectors: bool = False  # whether the kernel computes `key_vectors` once for all its rows
+    hopper: bool = False  # that kernel computes `key_vectors` once for all its rows, and holds ranges of keys as bits
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,15 @@ def _scores(spec: Spec, setting: Setting) -> SiteSource:
         body, facts[f"{name}_scale"] = (half and split_scale(expr)) or (expr, None)
         body = with_distance_table(body, distance_function(spec.score), len(signature.ranks) - 1)
         bodies[name] = separate_distances(body) if half else body
-    vectors = key_vectors(*bodies.values())[:MAX_KEY_VECTORS] if setting.stages_vectors else []
-    given = {vector: f"tile[1][{n}]" for n, vector in enumerate(vectors)} | ({staged: "tile[2]"} if staged else {})
+    if setting.ragged:
+        bodies["masked"] = _hidden_past_the_end(bodies["masked"])
+    vectors = key_vectors(*bodies.values())[:MAX_KEY_VECTORS] if setting.hopper else []
+    given = {vector: f"tile[2][{n}]" for n, vector in enumerate(vectors)} | ({staged: "tile[3]"} if staged else {})
     functions = []
     for name, body in bodies.items():
         printer = Printer(signature, half, given, in_range=["key"] * (name == "unmasked" or not setting.ragged))
+        if setting.hopper:
+            printer.name_as_bits(body)
         result = printer.name(body)
         if "score" not in body.reads:
             result = f"tl.where(tile[0] == tile[0], {result}, {result})"
@@ -75,6 +81,13 @@ def _scores(spec: Spec, setting: Setting) -> SiteSource:
         "half": half,
     }
     return SiteSource("\n\n".join(functions), facts)
+
+
+def _hidden_past_the_end(score: Expr) -> Expr:
+    """In the form in which the condition joins that of a mask of -inf."""
+    if score.op == "where" and score.args[1] is const(-math.inf):
+        score = where(negate(score.args[0]), score.args[2], -math.inf)
+    return where(apply("lt", index("key"), KEYS), score, -math.inf)
 
 
 def _type_name(expr: Expr) -> str:
@@ -117,19 +130,20 @@ def _results(spec: Spec, setting: Setting) -> SiteSource:
 
 
 def _prefetches(spec: Spec, setting: Setting) -> SiteSource:
-    """For a kernel that knows its next queries ahead of time. Each function asks for what they will load."""
-    row_loads = find(spec.score, lambda expr: expr.op == "load" and "query" in expr.reads and "key" not in expr.reads)
+    """For a kernel that knows its next tiles ahead of time. Each function asks for what they will load."""
+    direct = find(spec.score, lambda expr: expr.op == "load" and not any("load" in at.reads for at in expr.args))
     wanted = {
-        "rows": [load for load in row_loads if not any("load" in at.reads for at in load.args)],
+        "rows": [load for load in direct if load.reads & {"query", "key"} == {"query"}],
+        "keys": [load for load in direct if load.reads & {"query", "key"} == {"key"}],
         "queries": tile_loads(spec.operands[0]) if spec.operands[0] else [],
         "results": tile_loads(spec.output),
     }
     functions = []
     for name, loads in wanted.items():
-        printer = Printer(setting.signature, in_range=["feature"])
+        printer, position = Printer(setting.signature), "key" if name == "keys" else "query"
         for load in loads:
-            printer.lines.append(f"helpers.prefetch({printer.pointer(load)}, {1 if name == 'rows' else 2})")
-        functions += [printer.function(f"prefetch_{name}", "at, query, feature", "query")] * bool(loads)
+            printer.lines.append(f"helpers.prefetch({printer.pointer(load)}, {1 + ('feature' in load.reads)})")
+        functions += [printer.function(f"prefetch_{name}", f"at, {position}, feature", position)] * bool(loads)
     return SiteSource("\n\n".join(functions), {f"prefetches_{name}": bool(loads) for name, loads in wanted.items()})
 
 

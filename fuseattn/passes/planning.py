@@ -19,8 +19,8 @@ from .sizes import Sizes
 from .splice import Choice
 
 _DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
-# A scan costs more than it can save, unless the keys are many, or are half as many and take this long.
-_MIN_SCHEDULED_KEYS, _MIN_SCHEDULED_SECONDS = 512, 40e-6
+# Below this a scan costs more than it can save. Half as many keys do, where a certain mask meets enough work.
+_MIN_SCHEDULED_KEYS, _MUCH_WORK_SECONDS = 512, 40e-6
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,10 @@ class Planner:
         problem = self._problem(attention)
         estimate = choose(problem, self.hardware.gpu_of(attention.device), self.options.variant)
         varies = not isinstance(attention.axes.size("key"), int)
-        may_be_long = varies or problem.keys * (1 + (estimate.seconds > _MIN_SCHEDULED_SECONDS)) >= _MIN_SCHEDULED_KEYS
-        tight = key_ranges(find_mask(attention.spec.score)).tight
-        scans = may_be_long and self.hardware.runs_kernels(attention.device) and not tight
+        mask = find_mask(attention.spec.score)
+        promising = mask.keep is mask.full and estimate.seconds > _MUCH_WORK_SECONDS  # else it may be a mere bias
+        may_be_long = varies or problem.keys * (1 + promising) >= _MIN_SCHEDULED_KEYS
+        scans = may_be_long and self.hardware.runs_kernels(attention.device) and not key_ranges(mask).tight
         plan = estimate.plan
         # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
         settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize

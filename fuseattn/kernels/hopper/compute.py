@@ -81,7 +81,7 @@ def compute(
         if tiles.overlap_items:  # noqa: SIM102
             if item[5] > 0:
                 state = state[:3] + (lowest(tiles), state[4])
-                state, new_sums, _ = exact_step(
+                state, new_sums, _decay = exact_step(
                     state, (q_slot, rings, item, given), zero, site, tiles, W, tiles.any_masked
                 )
                 store_item(state[2], row_max, sums, message, results, captured, site, W)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...cost.candidates import HOPPER_REGISTERS
+from ...cost.candidates import hopper_registers
 from ...cost.gpus import Gpu
 from ...cost.problem import Plan, ceil_div, head_chunks
 from ...ir.expr import TRUE, find
@@ -99,7 +99,7 @@ def _tiles(like: Call, plan: Plan, several_rounds: bool) -> Tiles:
         plan.stages,
         plan.q_stages,
         plan.staged_stages,
-        *HOPPER_REGISTERS[plan.warps // 4, plan.resident],
+        *hopper_registers(plan, like.v.shape[4]),
         plan.overlap,
         plan.overlap_items,
         take_turns=plan.resident == 1,
@@ -130,7 +130,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     k, v = _Descriptors(like.k, plan.keys, key_chunks), _Descriptors(like.v, plan.keys, value_chunks)
     out = _Descriptors(like.out, _WARPGROUP_ROWS, (min(chunk, plan.store_columns) for chunk in value_chunks))
     staged = _Descriptors(staged_matrices(like), _WARPGROUP_ROWS, [plan.keys]) if plan.staged_stages else None
-    site = SiteArguments(like, tiles.ragged, matrix_load(like.spec.score) if staged else None, stages_vectors=True)
+    site = SiteArguments(like, tiles.ragged, matrix_load(like.spec.score) if staged else None, hopper=True)
     fixed = (site.functions, constants(tiles))
     attend = Launcher(
         fuseattn_hopper_prefill,

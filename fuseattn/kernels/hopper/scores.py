@@ -1,8 +1,7 @@
 """A warpgroup's tiles of scores and weights, between its two matmuls."""
 
-from ..softmax import modified
 from ..walk import key_start
-from .gluon import gl, jit, mbarrier
+from .gluon import constexpr_function, gl, jit, mbarrier
 from .pipeline import ROWS, lap_of, matrices, slot_of
 
 
@@ -13,6 +12,12 @@ def _widened(tile: gl.tensor) -> gl.tensor:
         code: gl.constexpr = "mul.lo.u32 $0, $2, 65536; and.b32 $1, $2, 0xffff0000;"
         tile = gl.inline_asm_elementwise(code, "=&r,=r,r", [tile], gl.float32, True, 2)
     return tile
+
+
+@constexpr_function
+def _bits(count: int) -> tuple[str, str]:
+    """Code that gives a thread's nth key the nth bit, as a constant that ptxas can see, and its constraints."""
+    return "".join(f"mov.b32 ${n}, {1 << n};" for n in range(count)), ",".join(["=r"] * count + ["r"] * count)
 
 
 @jit
@@ -27,20 +32,31 @@ def scores_of(
     W: gl.constexpr,
     MASKED: gl.constexpr,
 ) -> gl.tensor:
-    """`place` is the tile's step in its item, its number overall, and the staged tiles used so far."""
+    """`place` is the tile's step in its item, its number overall, and the staged tiles used so far.
+
+    The site's function takes the dot products, what its ranges of keys need, the key vectors and any staged tile.
+    """
     step, count, used = place
     captured, schedule = given
     query = item[3] + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
-    key = key_start(step, item[4:], schedule, tiles) + gl.arange(0, tiles.keys, gl.SliceLayout(0, dots.type.layout))
-    tile = (dots, ())
+    start = key_start(step, item[4:], schedule, tiles)
+    column = gl.arange(0, tiles.keys, gl.SliceLayout(0, dots.type.layout))
+    lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+    each: gl.constexpr = tiles.keys // 4
+    bit = gl.inline_asm_elementwise(_bits(each)[0], _bits(each)[1], [column], gl.int32, True, each)
+    tile = (dots, (start + (lane & 3) * 2, bit[None, :]), ())
     if MASKED or site.unmasked_reads_vectors:
         vector_slot = slot_of(count, tiles.stages + 1)
-        tile = (dots, [vector.index(vector_slot).load(key.type.layout)[None, :] for vector in rings[3]])
+        tile = tile[:2] + ([vector.index(vector_slot).load(column.type.layout)[None, :] for vector in rings[3]],)
     if tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
         slot = slot_of(used, tiles.staged_stages) * tiles.warpgroups + W
         mbarrier.wait(rings[4][1].index(slot), lap_of(used, tiles.staged_stages))
         tile += (_widened(matrices(rings[4][0], slot)[0].load(dots.type.layout)),)
-    return modified(tile, item[:3], query, key, captured, site, tiles, MASKED)
+    if MASKED:
+        scores = site.masked(tile, item[:3], query[:, None], (start + column)[None, :], captured)
+    else:
+        scores = site.unmasked(tile, item[:3], query[:, None], (start + column)[None, :], captured)
+    return scores
 
 
 @jit
