@@ -105,6 +105,7 @@ def _resident_programs(plan: Plan, problem: Problem, gpu: Gpu) -> int:
 def pays_to_absorb(with_it: Problem, without: Problem, stored_bytes: int, gpu: Gpu, variant: str | None) -> bool:
     """Whether elementwise work is faster inside the attention than in a kernel of its own that stores so many bytes."""
     apart = _LAUNCH_SECONDS + 2 * stored_bytes / (gpu.bandwidth * _ATTAINED_BANDWIDTH)
-    return any(
-        inside.seconds < choose(without, gpu, variant).seconds + apart for inside in ranked(with_it, gpu, variant)
-    )
+    best = next(iter(ranked(with_it, gpu, variant)), None)
+    if best is None or ((with_it.on_keys or with_it.on_values) and best.plan.variant != "decode"):
+        return False  # prefill would repeat that work for each tile of queries
+    return best.seconds < choose(without, gpu, variant).seconds + apart

@@ -15,7 +15,8 @@ from .table import OPS
 HIDDEN = -(2.0**29)
 HIDDEN_IN_FLOAT16 = -60000.0
 _ORDINARY_DOTS = (-256.0, 256.0)
-_FLOAT16_MIN = const(-65504.0)
+# Also as bfloat16 rounds it: for cuDNN, torch turns a boolean mask into this constant, whatever the type.
+_FLOAT16_MIN = (const(-65504.0), const(-65504.0, DType.BFLOAT16))
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def without_mask(score: Expr) -> Expr:
 
 @functools.lru_cache(maxsize=1024)
 def _separate(score: Expr) -> tuple[Mask, Expr]:
-    in_float16 = any(expr.dtype is DType.FLOAT16 or expr is _FLOAT16_MIN for expr in walk(score))
+    in_float16 = any(expr.dtype is DType.FLOAT16 or expr in _FLOAT16_MIN for expr in walk(score))
     keep, unmasked, ceilings = TRUE, score, []
     threshold = HIDDEN_IN_FLOAT16 if in_float16 else HIDDEN
     while found := _hiding_condition(unmasked, threshold):

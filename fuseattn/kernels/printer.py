@@ -138,9 +138,9 @@ class Printer:
             template = f"tl.cast({{0}}, {held_type(expr)})"
         elif expr.op == "le" and {"query", "key"} <= expr.reads and all(map(self._is_narrow, expr.args)):
             template = "helpers.at_most({0}, {1})"
-        elif expr.op == "where" and expr.args[0] in self._words and "score" in expr.reads:
+        elif _selects_scores(expr) and expr.args[0] in self._words:
             template = f"helpers.select_by_bit({self._words[expr.args[0]]}, tile[1][1], {{1}}, {{2}})"
-        elif expr.op == "where" and "score" in expr.reads and expr.args[0].op in ("logical_and", "logical_or"):
+        elif _selects_scores(expr) and expr.args[0].op in ("logical_and", "logical_or"):
             template = "helpers.select({0}, {1}, {2})"
         elif expr.op in _TRUNCATING and all(arg.bounds[0] >= 0 for arg in expr.args):
             template = _TRUNCATING[expr.op]
@@ -175,6 +175,11 @@ class Printer:
     @staticmethod
     def _rounded(expr: Expr, text: str) -> str:
         return f"helpers.round_{expr.dtype.value}({text})" if expr.dtype.is_half else text
+
+
+def _selects_scores(expr: Expr) -> bool:
+    """Whether it chooses a float for each score of a tile."""
+    return expr.op == "where" and expr.dtype.is_float and ("score" in expr.reads or {"query", "key"} <= expr.reads)
 
 
 def _row_and_key_parts(position: Expr) -> list[Expr]:
