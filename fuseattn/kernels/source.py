@@ -130,20 +130,19 @@ def _results(spec: Spec, setting: Setting) -> SiteSource:
 
 
 def _prefetches(spec: Spec, setting: Setting) -> SiteSource:
-    """For a kernel that knows its next tiles ahead of time. Each function asks for what they will load."""
+    """For a kernel that knows its next queries ahead of time. Each function asks for what they will load."""
     direct = find(spec.score, lambda expr: expr.op == "load" and not any("load" in at.reads for at in expr.args))
     wanted = {
         "rows": [load for load in direct if load.reads & {"query", "key"} == {"query"}],
-        "keys": [load for load in direct if load.reads & {"query", "key"} == {"key"}],
         "queries": tile_loads(spec.operands[0]) if spec.operands[0] else [],
         "results": tile_loads(spec.output),
     }
     functions = []
     for name, loads in wanted.items():
-        printer, position = Printer(setting.signature), "key" if name == "keys" else "query"
+        printer = Printer(setting.signature)
         for load in loads:
             printer.lines.append(f"helpers.prefetch({printer.pointer(load)}, {1 + ('feature' in load.reads)})")
-        functions += [printer.function(f"prefetch_{name}", f"at, {position}, feature", position)] * bool(loads)
+        functions += [printer.function(f"prefetch_{name}", "at, query, feature", "query")] * bool(loads)
     return SiteSource("\n\n".join(functions), {f"prefetches_{name}": bool(loads) for name, loads in wanted.items()})
 
 

@@ -65,8 +65,6 @@ def _store_vectors(
     """What the score computes for each key. The barrier of the tile of K, which follows, announces it."""
     key = start + gl.arange(0, tiles.keys, gl.BlockedLayout([tiles.keys // 32], [32], [1], [0]))
     vectors = site.key_vectors(item[:3], gl.minimum(key, captured[1] - 1) if tiles.ragged else key, captured)
-    if site.prefetches_keys:  # walks mostly go down
-        site.prefetch_keys(item[:3], gl.maximum(key - tiles.keys, 0), 0, captured)
     await_free(rings[1], slot_of(count, tiles.stages), lap_of(count, tiles.stages))
     for n in gl.static_range(site.vector_count):
         rings[3][n].index(slot_of(count, tiles.stages + 1)).store(vectors[n])
