@@ -9,19 +9,35 @@ from typing import Any
 from torch import SymInt, Tensor, fx
 
 from . import ops  # noqa: F401  (registers the operators)
+from .cost.gpus import Gpu
 from .errors import DeclinedError
 from .kernels.devices import gpu_of, runs_kernels
 from .options import Options
 from .passes import pipeline
+from .passes.findings import Finding
+from .passes.pipeline import Hardware
 from .passes.torch_private import pytree
+from .report.details import detailed
 from .report.sites import Report, Site
+
+_AT_HAND = Hardware(gpu_of, runs_kernels)
+
+
+def planning_for(gpu: Gpu | None) -> Hardware:
+    """As if the kernels ran wherever the tensors are: on this GPU, or else on the one that they lie on."""
+    return Hardware(lambda device: gpu or gpu_of(device), lambda _: True)
 
 
 def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> list[Site]:
-    sites = pipeline.rewrite(module, inputs, options, pipeline.Hardware(gpu_of, runs_kernels))
-    if options.strict and (declined := [site for site in sites if not site.fused]):
+    """For a real compile, which has no use for the sites' details."""
+    return [finding.site for finding in _findings(module, inputs, options, _AT_HAND)]
+
+
+def _findings(module: fx.GraphModule, inputs: Sequence[Any], options: Options, hardware: Hardware) -> list[Finding]:
+    findings = pipeline.rewrite(module, inputs, options, hardware)
+    if options.strict and (declined := [finding.site for finding in findings if not finding.site.fused]):
         raise DeclinedError("\n".join(["strict mode, and attention was left unfused:", *map(str, declined)]))
-    return sites
+    return findings
 
 
 def fuse(
@@ -41,10 +57,15 @@ def fuse(
             f"fuse takes a torch.fx.GraphModule, not {type(graph_module).__name__}; "
             "get one from torch.export.export(model, args).module()"
         )
-    options = Options(variant, strict, take_over_sdpa)
-    fused = _copy_of(graph_module)
-    sites = rewrite(fused, _graph_inputs(fused, example_inputs), options)
-    return fused, Report(sites)
+    fused, findings = fused_copy(graph_module, example_inputs, Options(variant, strict, take_over_sdpa), _AT_HAND)
+    return fused, Report([finding.site for finding in findings])
+
+
+def fused_copy(
+    module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, hardware: Hardware
+) -> tuple[fx.GraphModule, list[Finding]]:
+    fused = _copy_of(module)
+    return fused, list(map(detailed, _findings(fused, _graph_inputs(fused, example_inputs), options, hardware)))
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:

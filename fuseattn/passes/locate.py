@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -41,3 +42,8 @@ def is_torch_attention(node: fx.Node) -> bool:
     if node.op == "call_module" and node.graph.owning_module is not None:
         target = type(node.graph.owning_module.get_submodule(str(target)))
     return any(name in text for name in TORCH_ATTENTION_NAMES for text in (str(target), *kinds))
+
+
+def nodes_after(node: fx.Node) -> Iterator[fx.Node]:
+    while node.op != "output":
+        yield (node := node.next)

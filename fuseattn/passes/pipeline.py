@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,21 +14,24 @@ from torch import fx
 
 from ..cost.describe import describe
 from ..cost.gpus import Gpu
+from ..cost.problem import Problem
 from ..cost.roofline import Estimate, choose
 from ..errors import warn_of_fallback
 from ..ir.masks import find_mask
 from ..ir.tiles import key_ranges
 from ..options import Options
 from ..report.sites import Site
-from . import locate, traffic
+from . import locate
 from . import torch_private as private
 from .contractions import Candidate, between, candidates, first_matmuls
+from .findings import Finding, Fusion
 from .match import Attention, match
 from .probe import probe
 from .refusal import NotAttention, Refusal
 from .sizes import Sizes
 from .splice import Choice, Splicer
-from .trace import Value
+from .trace import Trace, Value
+from .traffic import Traffic
 
 _MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|attention|encoder_layer", re.IGNORECASE)
 _DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
@@ -49,24 +53,25 @@ def may_hold_attention(module: fx.GraphModule) -> bool:
     return any(node.op == "call_module" or _MAY_NORMALISE.search(str(node.target)) for node in calls)
 
 
-def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, hardware: Hardware) -> list[Site]:
+def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, hardware: Hardware) -> list[Finding]:
     """Fuses in place. A fault leaves a site, or the whole graph, as it was."""
     if not may_hold_attention(module):
         return []
     try:
         trace = probe(module, inputs)
-        run = _Rewrite(Sizes(trace.shape_env), Splicer(trace, Sizes(trace.shape_env)), options, hardware, set())
-        found = list(candidates(trace, run.sizes))
+        sizes = Sizes(trace.shape_env)
+        run = _Rewrite(trace, sizes, Splicer(trace, sizes), Traffic(trace, sizes), options, hardware, set())
+        found = list(candidates(trace, sizes))
     except Exception as error:
         return [_fault(error, next(n for n in reversed(module.graph.nodes) if n.op != "output"))]
-    siblings = _siblings(found, run.sizes)
-    sites = [site for candidate in found for site in run.sites_of(candidate, siblings.get(candidate.second.result, []))]
-    if any(site.fused for site in sites):
+    siblings = _siblings(found, sizes)
+    findings = [x for one in found for x in run.findings_of(one, siblings.get(one.second.result, []))]
+    if any(finding.fusion for finding in findings):
         run.splicer.erase_dead_code()
         for part in module.modules():
             if isinstance(part, fx.GraphModule):
                 part.recompile()
-    return sites
+    return findings
 
 
 def _siblings(found: list[Candidate], sizes: Sizes) -> dict[Value, list[Candidate]]:
@@ -84,23 +89,25 @@ def _siblings(found: list[Candidate], sizes: Sizes) -> dict[Value, list[Candidat
     return siblings
 
 
-def _fault(error: Exception, node: fx.Node) -> Site:
+def _fault(error: Exception, node: fx.Node) -> Finding:
     if private.is_compiler_signal(error):
         raise error
     warn_of_fallback("the analysis failed, so attention is left unfused", error)
     reason = f"the analysis failed with {type(error).__name__}"
-    return Site(False, None, reason, None, locate.module_path(node), locate.source_line(node), 0, 0)
+    return Finding(Site(False, None, reason, None, locate.module_path(node), locate.source_line(node), 0, 0))
 
 
 @dataclass
 class _Rewrite:
+    trace: Trace
     sizes: Sizes
     splicer: Splicer
+    traffic: Traffic
     options: Options
     hardware: Hardware
     counted: set[Value]  # a mask that layers share is built once
 
-    def sites_of(self, candidate: Candidate, siblings: list[Candidate]) -> list[Site]:
+    def findings_of(self, candidate: Candidate, siblings: list[Candidate]) -> list[Finding]:
         try:
             try:
                 return self._fused(candidate, siblings)
@@ -111,7 +118,7 @@ class _Rewrite:
         except Exception as error:
             return [_fault(error, candidate.normalisers[0].step.node)]
 
-    def _fused(self, candidate: Candidate, siblings: list[Candidate]) -> list[Site]:
+    def _fused(self, candidate: Candidate, siblings: list[Candidate]) -> list[Finding]:
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]
         if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
@@ -119,16 +126,28 @@ class _Rewrite:
             raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
         found = match(candidate, self.sizes, siblings)
         plans = [self._plan(attention) for attention in found.attentions]
-        self.splicer.splice(found, [choice for choice, _ in plans])
-        before = traffic.eager_bytes((found.region | found.bypassed) - self.counted, self.sizes) // len(plans)
+        self.splicer.splice(found, [choice for choice, _, _ in plans])
+        following = locate.nodes_after(found.result.value.step.node)
+        emitted = tuple(itertools.takewhile(lambda node: node not in self.trace.steps, following))
+        absorbed = self.traffic.own_kernels(found.absorbed)
+        before, absorbed_bytes = (
+            self.traffic.eager_bytes(set(values) - self.counted) // len(plans)
+            for values in (found.region | found.bypassed, absorbed)
+        )
         self.counted |= found.region | found.bypassed
-        return [
-            Site(True, estimate.plan.variant, None, None, locate.module_path(node), locate.source_line(node), before,
-                 estimate.hbm_bytes + traffic.captured_bytes(attention, self.sizes))
-            for attention, (_, estimate), node in zip(found.attentions, plans, nodes * len(plans), strict=False)
-        ]  # fmt: skip
+        findings = []
+        for attention, (choice, estimate, problem), node in zip(found.attentions, plans, itertools.cycle(nodes)):
+            after = estimate.hbm_bytes + self.traffic.captured_bytes(attention)
+            site = Site(
+                True, estimate.plan.variant, None, None, locate.module_path(node), locate.source_line(node), before,
+                after, absorbed=tuple(value.name for value in absorbed), absorbed_bytes=absorbed_bytes,
+            )  # fmt: skip
+            gpu = self.hardware.gpu_of(attention.operands[0].view.value.fake.device)
+            fusion = Fusion(found, attention, gpu, problem, choice, estimate, self.traffic, emitted)
+            findings.append(Finding(site, fusion))
+        return findings
 
-    def _plan(self, attention: Attention) -> tuple[Choice, Estimate]:
+    def _plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
         """At the example's sizes. The operator plans again at launch, by the same model."""
         batch, heads, group, queries, keys, key_size, value_size = (
             self.sizes.example(attention.axes.size(name))
@@ -152,18 +171,19 @@ class _Rewrite:
         # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
         settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize
         tile = (plan.rows, plan.keys) if settled else _DIVISIBLE_TILE
-        return Choice(self.options.variant, tile if scans else None), estimate
+        return Choice(self.options.variant, tile if scans else None), estimate, problem
 
-    def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Site]:
+    def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Finding]:
         if refusal.warn:
             warn_of_fallback(f"an attention is left unfused because {refusal.reason}")
         try:
             products = first_matmuls(candidate, self.sizes)[0][: len(candidate.normalisers)]
             region = between(products or candidate.normalisers, candidate.weights) | {candidate.second.result}
-            before = traffic.eager_bytes(region, self.sizes) // len(candidate.normalisers)
+            before = self.traffic.eager_bytes(region) // len(candidate.normalisers)
         except Refusal:  # the sizes depend on the data
             before = 0
         culprit = refusal.culprit and locate.source_line(refusal.culprit.step.node)
         site = Site(False, None, refusal.reason, refusal.hint, "", None, before, before)
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]
-        return [replace(site, module=locate.module_path(n), source=culprit or locate.source_line(n)) for n in nodes]
+        sites = [replace(site, module=locate.module_path(n), source=culprit or locate.source_line(n)) for n in nodes]
+        return [Finding(site) for site in sites]

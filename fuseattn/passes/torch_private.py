@@ -21,7 +21,8 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "ShapeEnv", "TorchDispatchMode", "guard_scalar", "pytree"]
+__all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "ShapeEnv", "TorchDispatchMode",
+           "guard_scalar", "pytree"]  # fmt: skip
 
 outside_modes = _disable_current_modes
 is_subclass = is_traceable_wrapper_subclass
@@ -202,6 +203,19 @@ def is_compiler_signal(error: BaseException) -> bool:
     from torch._dynamo import exc
 
     return isinstance(error, (exc.RestartAnalysis, exc.SkipFrame))
+
+
+@contextlib.contextmanager
+def stopped_by(signal: type[Exception]) -> Iterator[None]:
+    """Lets a backend end a compiled call by raising `signal`. Dynamo's own failures are raised too."""
+    from torch._dynamo import config, exc
+
+    try:
+        with config.patch(suppress_errors=False):
+            yield
+    except exc.BackendCompilerFailed as error:
+        if not isinstance(error.inner_exception, signal):
+            raise
 
 
 def frame_being_compiled() -> types.CodeType:

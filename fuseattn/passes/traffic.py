@@ -1,29 +1,72 @@
-"""The bytes that cross HBM for a site: operator by operator in eager, and once fused."""
+"""The bytes that a site moves across HBM and holds there: operator by operator in eager, and once fused."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from .match import Attention
 from .sizes import Sizes
-from .trace import Value
+from .textbook import SPELLED_OUT
+from .trace import Memory, Trace, Value
 
 
-def stored_bytes(value: Value, sizes: Sizes) -> int:
-    """A broadcast axis takes no memory."""
-    return (
-        sizes.count(n for n, stride in zip(value.shape, value.strides, strict=True) if stride != 0)
-        * value.dtype.itemsize
-    )
+class Traffic:
+    def __init__(self, trace: Trace, sizes: Sizes) -> None:
+        self._trace, self.sizes = trace, sizes
 
+    def stored_bytes(self, value: Value) -> int:
+        """A broadcast axis takes no memory."""
+        stored = (n for n, stride in zip(value.shape, value.strides, strict=True) if stride != 0)
+        return self.sizes.count(stored) * value.dtype.itemsize
 
-def eager_bytes(values: Iterable[Value], sizes: Sizes) -> int:
-    """Each operator reads its inputs and writes its result."""
-    kernels = [value for value in values if value.op is not None and not value.is_view]
-    return sum(stored_bytes(tensor, sizes) for value in kernels for tensor in (value, *value.inputs))
+    @functools.cached_property
+    def _torch_kernels(self) -> dict[Value, Value]:
+        """The trace spells SDPA out, but eager runs it as one kernel. That kernel, by each value of its spelling."""
+        found = {}
+        for kernel in self._trace.values:
+            if kernel.name in SPELLED_OUT and "scaled_dot_product" in kernel.name and not kernel.part:
+                # The spelling ends by giving the kernel's result a new value.
+                ends = [value for value in kernel.memory.values if value.fake is kernel.fake][:2]
+                found |= dict.fromkeys(self._trace.values[kernel.position : ends[-1].position + 1], kernel)
+        return found
 
+    def operators(self, values: Iterable[Value]) -> list[Value]:
+        """What eager runs to give these values, in order."""
+        run = {self._torch_kernels.get(value, value) for value in values if value.op is not None}
+        return sorted(run, key=lambda value: value.position)
 
-def captured_bytes(attention: Attention, sizes: Sizes) -> int:
-    """Masks, biases and tables, each read once, and the statistics written."""
-    values = (*attention.slots.tensors, *(view.value for view in attention.row_outputs))
-    return sum(stored_bytes(value, sizes) for value in values)
+    def kernels(self, values: Iterable[Value]) -> list[Value]:
+        return [value for value in self.operators(values) if not value.is_view]
+
+    def own_kernels(self, values: Iterable[Value]) -> list[Value]:
+        """Those that are not a part of SDPA."""
+        return self.kernels(value for value in values if value not in self._torch_kernels)
+
+    def eager_bytes(self, values: Iterable[Value]) -> int:
+        """Each operator reads its inputs and writes its result."""
+        return sum(self.stored_bytes(tensor) for value in self.kernels(values) for tensor in (value, *value.inputs))
+
+    def crossings(self, values: Iterable[Value], elements: int) -> int:
+        """How often eager reads or writes one of these values that has so many elements."""
+        inside = set(values)
+        tensors = (x for value in self.own_kernels(inside) for x in (value, *value.inputs) if x in inside)
+        return sum(self.sizes.count(tensor.shape) == elements for tensor in tensors)
+
+    def eager_peak(self, values: Iterable[Value]) -> int:
+        """The most that these operators hold at once, if each result is freed after its last reader."""
+        kernels = self.kernels(values)
+        last_use = {tensor.memory: value for value in kernels for tensor in value.inputs}
+        held: dict[Memory, int] = {}
+        peak = 0
+        for value in kernels:
+            if value not in value.memory.writes:
+                held[value.memory] = self.stored_bytes(value)
+            peak = max(peak, sum(held.values()))
+            held = {memory: size for memory, size in held.items() if last_use.get(memory) is not value}
+        return peak
+
+    def captured_bytes(self, attention: Attention) -> int:
+        """Masks, biases and tables, each read once, and the statistics written."""
+        values = (*attention.slots.tensors, *(view.value for view in attention.row_outputs))
+        return sum(map(self.stored_bytes, values))

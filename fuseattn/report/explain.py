@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from ..fusion import rewrite
+from ..cost.gpus import Gpu
+from ..fusion import planning_for
 from ..kernels.devices import without_kernels
 from ..options import Options
+from ..passes import pipeline
 from ..passes import torch_private as private
+from ..passes.findings import Finding
 from ..passes.probe import written_inputs
 from .copies import private_copies
-from .sites import Report, Site
+from .details import detailed
+from .sites import Report
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -31,9 +35,16 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"explain takes a model or a function, not {type(model).__name__}")
     model, *copies = private_copies([private.uncompiled(model), *args, *kwargs.values()])
     args, kwargs = tuple(copies[: len(args)]), dict(zip(kwargs, copies[len(args) :], strict=True))
+    return Report([finding.site for finding in survey(model, args, kwargs)])
+
+
+def survey(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu | None = None
+) -> list[Finding]:
+    """Unlike `explain`, it lets a model with graph breaks change its own state and its inputs."""
     # Dynamo keeps its compiled graphs on code objects, so each call gets its own.
     root = types.FunctionType(_call.__code__.replace(), _call.__globals__)
-    observer = _Observer(root.__code__, getattr(model, "__self__", model))
+    observer = _Observer(root.__code__, getattr(model, "__self__", model), planning_for(gpu))
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with (
         torch.random.fork_rng(devices),
@@ -41,10 +52,10 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         observer.undoing(),
         private.unlimited_recompiles(),
         without_kernels(),
-        contextlib.suppress(_Finished),
+        private.stopped_by(_Finished),
     ):
         torch.compile(root, backend=observer, dynamic=False)(model, args, kwargs)
-    return Report(observer.sites)
+    return observer.findings
 
 
 def _call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -58,9 +69,9 @@ class _Finished(Exception):
 class _Observer:
     """A backend that notes a graph's sites each time that the graph runs."""
 
-    def __init__(self, root: types.CodeType, model: Any) -> None:
-        self.sites: list[Site] = []
-        self._root = root
+    def __init__(self, root: types.CodeType, model: Any, hardware: pipeline.Hardware) -> None:
+        self.findings: list[Finding] = []
+        self._root, self._hardware = root, hardware
         self._names = {id(part): name for name, part in model.named_modules()} if isinstance(model, nn.Module) else {}
         self._frames: set[types.CodeType] = set()
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
@@ -70,13 +81,16 @@ class _Observer:
         self._frames.add(frame)
         whole_program = frame is self._root and not private.ends_in_graph_break(graph)
         written = [] if whole_program else written_inputs(graph, example_inputs)
-        sites = rewrite(graph, example_inputs, Options())
+        findings = list(map(detailed, pipeline.rewrite(graph, example_inputs, Options(), self._hardware)))
+        if whole_program:  # stopping here spares Dynamo its guards
+            self.findings = findings
+            raise _Finished
 
         def run(*inputs: Any) -> Any:
             prefix = self._running_module()
-            self.sites += [replace(site, module=".".join(filter(None, (prefix, site.module)))) for site in sites]
-            if whole_program:
-                raise _Finished
+            for finding in findings:
+                name = ".".join(filter(None, (prefix, finding.site.module)))
+                self.findings.append(replace(finding, site=replace(finding.site, module=name)))
             for tensor in (inputs[n] for n in written):  # parameters and globals, which were not copied
                 self._originals.setdefault(id(tensor), (tensor, tensor.detach().clone()))
             return graph(*inputs)

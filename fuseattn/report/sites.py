@@ -5,10 +5,15 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import PurePath
 
-_WIDTH = 80
+from .words import WIDTH, counted, in_bytes, printable
+
+NO_ATTENTION = "fuseattn found no attention."
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,23 @@ class Site:
     source: str | None  # "file:line"
     hbm_bytes_before: int  # eager's traffic, operator by operator
     hbm_bytes_after: int
+    _: KW_ONLY  # the rest describe a fused site
+    absorbed: tuple[str, ...] = ()  # the ATen operators before the first matmul and after the second that it replaces
+    absorbed_bytes: int = 0  # their part of `hbm_bytes_before`
+    query_shape: tuple[int, int, int] | None = None  # (batch times heads, length, features)
+    key_shape: tuple[int, int, int] | None = None
+    value_shape: tuple[int, int, int] | None = None
+    dtype: str | None = None  # of the operands
+    mask: str | None = None  # the condition that a visible key meets; None if all do
+    score: str | None = None  # what the softmax sees of a visible key
+    variant_reason: str | None = None
+    masked_by_data: bool = False  # if so, the figures after fusion are the worst that the data allows
+    tiles_skipped: float | None = None  # a share, from 0 to 1
+    flops_before: int | None = None  # of the two matmuls
+    flops_after: int | None = None
+    peak_bytes_before: int | None = None  # of what the site allocates, its result included
+    peak_bytes_after: int | None = None
+    predicted_seconds: float | None = None
 
     def __str__(self) -> str:
         place = " at ".join(filter(None, (self.module, self.source)))
@@ -30,7 +52,7 @@ class Site:
             outcome = f"fused as {self.variant}, HBM traffic {_traffic(self.hbm_bytes_before, self.hbm_bytes_after)}"
         else:
             outcome = f"declined: {self.reason}" + (f" (hint: {self.hint})" if self.hint else "")
-        return _printable(f"{place}: {outcome}" if place else outcome)
+        return printable(f"{place}: {outcome}" if place else outcome)
 
 
 @dataclass(frozen=True)
@@ -41,48 +63,56 @@ class Report:
 
     def __str__(self) -> str:
         if not self.sites:
-            return "fuseattn found no attention."
-        fused = sum(site.fused for site in self.sites)
+            return NO_ATTENTION
         before, after = (sum(getattr(site, f"hbm_bytes_{when}") for site in self.sites) for when in ("before", "after"))
-        lines = [f"fuseattn fused {fused} of {len(self.sites)} attention site{'s' * (len(self.sites) > 1)}."]
-        alike: dict[Site, list[Site]] = {}
-        for site in self.sites:
-            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", site.module)
-            alike.setdefault(replace(site, module=pattern, hbm_bytes_before=0, hbm_bytes_after=0), []).append(site)
-        lines += itertools.chain.from_iterable(_entry(key.module, sites) for key, sites in alike.items())
-        return "\n".join([*lines, "", f"HBM traffic, eager operator by operator -> now: {_traffic(before, after)}"])
+        entries = (_entry([self.sites[n] for n in row]) for row in folded(self.sites))
+        total = f"HBM traffic, eager operator by operator -> now: {_traffic(before, after)}"
+        return "\n".join([headline(self.sites), *itertools.chain.from_iterable(entries), "", total])
 
 
-def _entry(pattern: str, sites: list[Site]) -> list[str]:
-    """Sites that differ only in their layer's number share an entry."""
+def headline(sites: Sequence[Site]) -> str:
+    return f"fuseattn fused {sum(site.fused for site in sites)} of {counted(len(sites), 'attention site')}."
+
+
+def folded(sites: Sequence[Site]) -> list[list[int]]:
+    """The positions of the sites that differ only in their layer's number, and in which of them builds a mask."""
+    rows: dict[Site, list[int]] = {}
+    for n, site in enumerate(sites):
+        before = 0 if site.fused else site.hbm_bytes_before
+        key = replace(site, module=_NUMBER.sub("*", site.module), hbm_bytes_before=before, absorbed_bytes=0)
+        rows.setdefault(key, []).append(n)
+    return list(rows.values())
+
+
+def shared_name(sites: Sequence[Site]) -> str:
+    """With a star for each number that differs."""
+    columns = zip(*(site.module.split(".") for site in sites), strict=True)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns) or "(top level)"
+
+
+def absorbed_text(names: Sequence[str], count: float) -> str:
+    operators = ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
+    return f"{operators} ({in_bytes(count)} of eager's traffic)"
+
+
+def _entry(sites: list[Site]) -> list[str]:
     site = sites[0]
-    name = (pattern if len(sites) > 1 else site.module) or "(top level)"
     details = [] if site.source is None else [f"at {PurePath(site.source).name}"]
     if site.fused:
         before, after = sum(s.hbm_bytes_before for s in sites), sum(s.hbm_bytes_after for s in sites)
         details.append(f"fused as {site.variant}: {_traffic(before, after)}")
+        if site.absorbed:
+            details.append(f"absorbed: {absorbed_text(site.absorbed, sum(s.absorbed_bytes for s in sites))}")
     else:
         details += [f"declined: {site.reason}", *([f"hint: {site.hint}"] if site.hint else [])]
-    heading = textwrap.fill(_printable(name) + (f" ({len(sites)} sites)" if len(sites) > 1 else ""), _WIDTH)
+    heading = printable(shared_name(sites)) + (f" ({len(sites)} sites)" if len(sites) > 1 else "")
     return [
         "",
-        heading,
-        *(textwrap.fill(_printable(d), _WIDTH, initial_indent="  ", subsequent_indent="    ") for d in details),
+        textwrap.fill(heading, WIDTH),
+        *(textwrap.fill(printable(d), WIDTH, initial_indent="  ", subsequent_indent="    ") for d in details),
     ]
 
 
-def _printable(text: str) -> str:
-    """A name may hold escape codes, which must not reach a terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
 def _traffic(before: int, after: int) -> str:
-    return f"{_bytes(before)} -> {_bytes(after)}" + (f" ({before / after:.1f}x less)" if 0 < after < before else "")
-
-
-def _bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
+    saving = f" ({before / after:.1f}x less)" if 0 < after < before else ""
+    return f"{in_bytes(before)} -> {in_bytes(after)}{saving}"

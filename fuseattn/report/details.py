@@ -1,0 +1,117 @@
+"""The figures and formulas of a fused site, which a real compile does not work out."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ..cost.problem import ceil_div
+from ..cost.roofline import choose, estimate
+from ..ir.expr import TRUE
+from ..ir.masks import find_mask, without_mask
+from ..ir.spec import VARIANTS
+from ..passes.findings import Finding, Fusion
+from .formulas import formula
+from .tile_map import Tile, Tiling, share
+
+_MOSTLY_IDLE = 4  # times the roofline's time, beyond which neither of its limits is the cause
+
+
+def detailed(finding: Finding) -> Finding:
+    if (fusion := finding.fusion) is None:
+        return finding
+    problem, score = fusion.problem, fusion.attention.spec.score
+    mask = find_mask(score)
+    skipped = share(tiling_of(fusion), Tile.SKIPPED)
+    flops = 2 * score_count(fusion) * (problem.key_size + problem.value_size)
+    flops_after = round(flops * (1 - skipped))
+    seconds = fusion.estimate.seconds
+    if problem.masked_by_data:  # the choice rests on a guess at the data, but the report gives the worst case
+        worst = replace(problem, masked_by_data=False, density=1 - skipped)
+        seconds = estimate(fusion.estimate.plan, worst, fusion.gpu).seconds
+    limit = _limit(fusion, flops_after, finding.site.hbm_bytes_after, seconds)
+    computed = [value for value in fusion.attention.slots.tensors if not value.memory.external]
+    in_both = sum(map(fusion.traffic.stored_bytes, computed))
+    site = replace(
+        finding.site,
+        query_shape=(problem.heads * problem.group, problem.queries, problem.key_size),
+        key_shape=(problem.heads, problem.keys, problem.key_size),
+        value_shape=(problem.heads, problem.keys, problem.value_size),
+        dtype=str(max(fusion.attention.dtypes, key=lambda dtype: dtype.itemsize)).removeprefix("torch."),
+        mask=None if mask.keep is TRUE else formula(mask.keep),
+        # A tensor that is added may be a mask or a bias, so it shows as both.
+        score=formula(without_mask(score) if mask.full is mask.keep else score),
+        variant_reason=f"bound by {limit}; {_against_the_other_variant(fusion)}",
+        masked_by_data=problem.masked_by_data,
+        tiles_skipped=skipped,
+        flops_before=flops,
+        flops_after=flops_after,
+        peak_bytes_before=in_both + fusion.traffic.eager_peak(fusion.match.region | fusion.match.bypassed),
+        peak_bytes_after=in_both + _allocated(fusion),
+        predicted_seconds=seconds,
+    )
+    return replace(finding, site=site)
+
+
+def score_count(fusion: Fusion) -> int:
+    problem = fusion.problem
+    return problem.heads * problem.group * problem.queries * problem.keys
+
+
+def peak_flops(fusion: Fusion) -> float:
+    return fusion.gpu.half_flops if fusion.problem.itemsize == 2 else fusion.gpu.single_flops
+
+
+def roofline_seconds(fusion: Fusion, flops: float, hbm_bytes: float) -> float:
+    return max(flops / peak_flops(fusion), hbm_bytes / fusion.gpu.bandwidth)
+
+
+def tiling_of(fusion: Fusion) -> Tiling:
+    attention, plan, example = fusion.attention, fusion.estimate.plan, fusion.traffic.sizes.example
+    batch, head, group, queries, keys = (
+        example(attention.axes.size(name)) for name in ("batch", "head", "group", "query", "key")
+    )
+    schedule = fusion.choice.schedule_tile
+    return Tiling(
+        find_mask(attention.spec.score),
+        (batch, head, group, queries, keys),
+        schedule or (max(1, plan.rows // plan.packed), plan.keys),
+        tuple(map(example, attention.slots.scalars)),
+        scheduled=schedule is not None,
+    )
+
+
+def _limit(fusion: Fusion, flops: int, hbm_bytes: int, seconds: float) -> str:
+    if seconds > _MOSTLY_IDLE * roofline_seconds(fusion, flops, hbm_bytes):
+        return "latency"
+    return "arithmetic" if flops / peak_flops(fusion) > hbm_bytes / fusion.gpu.bandwidth else "memory"
+
+
+def _against_the_other_variant(fusion: Fusion) -> str:
+    if fusion.choice.variant:
+        return "the variant option asks for it"
+    other = next(variant for variant in VARIANTS if variant != fusion.estimate.plan.variant)
+    try:
+        ratio = choose(fusion.problem, fusion.gpu, other).seconds / fusion.estimate.seconds
+    except ValueError:
+        return f"no {other} kernel fits"
+    if ratio < 1:
+        return f"it has too many queries for {other}"
+    return f"{other} would take {ratio:.1f}x as long" if ratio >= 1.05 else f"{other} would be no faster"
+
+
+def _allocated(fusion: Fusion) -> int:
+    """The results, converted operands, the splits' partial results and the schedule."""
+    attention, problem, splits = fusion.attention, fusion.problem, fusion.estimate.plan.splits
+    rows = problem.heads * problem.group * problem.queries
+    total = fusion.traffic.stored_bytes(fusion.match.result.value) + 4 * rows * len(attention.row_outputs)
+    for operand, dtype in zip(attention.operands, attention.dtypes, strict=True):
+        if operand.view.value.dtype != dtype:
+            total += fusion.traffic.sizes.count(variable.size for variable in operand.view.variables) * dtype.itemsize
+    if splits > 1:
+        total += 4 * rows * splits * (problem.value_size + 2)
+    if (tiling := tiling_of(fusion)).scheduled:
+        read = {name for root in tiling.mask.roots for name in root.reads}
+        tables = math.prod(n for axis, n in zip(("batch", "head", "group"), tiling.sizes, strict=False) if axis in read)
+        total += 4 * tables * ceil_div(problem.queries, tiling.tile[0]) * (ceil_div(problem.keys, tiling.tile[1]) + 2)
+    return total
