@@ -38,10 +38,14 @@ def module_path(node: fx.Node) -> str:
 def is_torch_attention(node: fx.Node) -> bool:
     """Whether the node is `scaled_dot_product_attention` or a part of `nn.MultiheadAttention`."""
     kinds = [str(kind) for _, kind in (node.meta.get("nn_module_stack") or {}).values() if "torch.nn." in str(kind)]
-    target = node.target
+    return any(name in text for name in TORCH_ATTENTION_NAMES for text in (target_name(node), *kinds))
+
+
+def target_name(node: fx.Node) -> str:
+    """A text that holds the name of the function or method called, or of the module's class."""
     if node.op == "call_module" and node.graph.owning_module is not None:
-        target = type(node.graph.owning_module.get_submodule(str(target)))
-    return any(name in text for name in TORCH_ATTENTION_NAMES for text in (str(target), *kinds))
+        return str(type(node.graph.owning_module.get_submodule(str(node.target))))
+    return str(node.target)
 
 
 def nodes_after(node: fx.Node) -> Iterator[fx.Node]:

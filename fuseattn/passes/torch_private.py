@@ -21,8 +21,7 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-__all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "ShapeEnv", "TorchDispatchMode",
-           "guard_scalar", "pytree"]  # fmt: skip
+__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "ShapeEnv", "TorchDispatchMode", "guard_scalar", "pytree"]
 
 outside_modes = _disable_current_modes
 is_subclass = is_traceable_wrapper_subclass
@@ -58,6 +57,19 @@ def fake_twin(tensor: Tensor) -> Tensor:
     assert mode is not None
     with outside_modes():
         return tensor if isinstance(tensor, FakeTensor) else mode.from_tensor(tensor, static_shapes=True)
+
+
+def swap_in_fakes(model: torch.nn.Module) -> FakeTensorMode:
+    """Gives a model on the meta device CPU tensors that hold no memory, since some operators refuse `meta`."""
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        for module in model.modules():
+            for store in (module._parameters, module._buffers, vars(module)):
+                for name, tensor in store.items():
+                    if isinstance(tensor, Tensor):
+                        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                        is_weight = isinstance(tensor, torch.nn.Parameter)
+                        store[name] = torch.nn.Parameter(fake, False) if is_weight else fake  # type: ignore[assignment]
+    return mode
 
 
 def guards_are_checked() -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
+from . import locate
 from .match import Attention
 from .sizes import Sizes
 from .textbook import SPELLED_OUT
@@ -37,7 +38,7 @@ class Traffic:
         return sorted(run, key=lambda value: value.position)
 
     def kernels(self, values: Iterable[Value]) -> list[Value]:
-        return [value for value in self.operators(values) if not value.is_view]
+        return [value for value in self.operators(values) if not value.is_view and not _is_idle_dropout(value)]
 
     def own_kernels(self, values: Iterable[Value]) -> list[Value]:
         """Those that are not a part of SDPA."""
@@ -56,7 +57,7 @@ class Traffic:
     def eager_peak(self, values: Iterable[Value]) -> int:
         """The most that these operators hold at once, if each result is freed after its last reader."""
         kernels = self.kernels(values)
-        last_use = {tensor.memory: value for value in kernels for tensor in value.inputs}
+        last_use = {_memory_of(tensor): value for value in kernels for tensor in value.inputs}
         held: dict[Memory, int] = {}
         peak = 0
         for value in kernels:
@@ -70,3 +71,13 @@ class Traffic:
         """Masks, biases and tables, each read once, and the statistics written."""
         values = (*attention.slots.tensors, *(view.value for view in attention.row_outputs))
         return sum(map(self.stored_bytes, values))
+
+
+def _is_idle_dropout(value: Value) -> bool:
+    """It is traced as a copy, but in eager it returns its input."""
+    return value.name == "clone" and "dropout" in locate.target_name(value.step.node).lower()
+
+
+def _memory_of(value: Value) -> Memory:
+    owner = value.memory.values[0]
+    return _memory_of(owner.inputs[0]) if _is_idle_dropout(owner) else value.memory

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -20,7 +22,23 @@ class _CopyingTensors(TorchFunctionMode):
 
 def private_copies(parts: list[Any]) -> list[Any]:
     """Parameters are new objects over the same memory. What cannot be copied, such as a lock, is shared."""
+    return _copies(parts, {})
+
+
+def converted_copies(
+    parts: list[Any], device: str | None, floats: Callable[[torch.dtype], torch.dtype] = lambda dtype: dtype
+) -> list[Any]:
+    """Private copies with every tensor in them, however deep, on the device and of the type that `floats` gives."""
     memo: dict[int, Any] = {}
+    copies = _copies(parts, memo)
+    for original, tensor in memo.items():
+        if isinstance(tensor, Tensor) and id(tensor) != original:
+            dtype = floats(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
+            tensor.data = tensor.data.to(device or tensor.device, dtype)
+    return copies
+
+
+def _copies(parts: list[Any], memo: dict[int, Any]) -> list[Any]:
     for part in parts:
         if isinstance(owner := getattr(part, "__self__", part), nn.Module):
             plain = (weight for weight in owner.parameters() if type(weight) is nn.Parameter)

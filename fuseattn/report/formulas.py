@@ -81,7 +81,9 @@ def _number(number: float) -> _Term:
 def _infix(left: _Term, symbol: str, precedence: int, right: _Term) -> _Term:
     chains = precedence not in (_COMPARISON, _BITS)
     regroups = symbol in ("or", "and", "+")
-    return _Term(f"{left.within(precedence + (not chains))} {symbol} {right.within(precedence + (not regroups))}", precedence)
+    return _Term(
+        f"{left.within(precedence + (not chains))} {symbol} {right.within(precedence + (not regroups))}", precedence
+    )
 
 
 def _shortened(expr: Expr, terms: dict[Expr, _Term]) -> _Term | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -65,11 +66,12 @@ class Subgraphs:
         ]
 
     def after(self) -> list[str]:
-        """The nodes that took their place."""
+        """The lines of the nodes that took their place, with one for each statement of a spec."""
         present = set(self._fusion.match.result.value.step.node.graph.nodes)
         nodes = [node for node in self._fusion.emitted if node in present]
         self._names |= {node: f"t{n}" for n, node in enumerate(nodes)}
-        return [self._call(node, _target_name(node), node.args, node.kwargs) for node in nodes]
+        calls = (self._call(node, _target_name(node), node.args, node.kwargs) for node in nodes)
+        return [line for call in calls for line in re.sub(r"(;|,(?= ')) ", "\\1\n    ", call).splitlines()]
 
     def _call(self, result: Value | fx.Node, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         keywords = [f"{key}={self._argument(value)}" for key, value in kwargs.items() if key not in _PLACEMENT]
@@ -99,8 +101,9 @@ def kernel_source(fusion: Fusion) -> str:
     staged = matrix_load(spec.score) if plan.staged_stages else None
     source = site_source(spec, Signature(len(attention.slots.scalars), ranks), problem.itemsize == 2, ragged, staged)
     scales = {"masked": source.masked_scale, "unmasked": source.unmasked_scale}
-    notes = [f"# The kernel multiplies {name}() by {scale:.6g}." for name, scale in scales.items() if scale]
-    lines = [*notes, ""] * bool(notes) + source.text.replace("def ", "@triton.jit\ndef ").splitlines()
+    notes = [f"# Generated for the {plan.kernel} kernel."]
+    notes += [f"# It multiplies {name}() by {scale:.6g}." for name, scale in scales.items() if scale not in (None, 1)]
+    lines = [*notes, ""] + source.text.replace("def ", "@triton.jit\ndef ").splitlines()
     return "\n".join(map(_continued, lines))
 
 

@@ -1,0 +1,122 @@
+"""`fuseattn bench`: the whole model beside Inductor, and each site beside its prediction."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from rich.console import RenderableType
+from torch import Tensor, fx
+
+from ..fusion import rewrite
+from ..options import Options
+from ..passes import torch_private as private
+from ..passes.findings import Finding
+from ..passes.torch_private import pytree
+from ..report.copies import private_copies
+from ..report.sites import NO_ATTENTION, folded, headline, shared_name
+from ..report.words import in_seconds
+from . import terminal
+from .common import compiled, default_gpu, device_at_hand, device_name, examine, fresh, title
+from .failures import BadInput, blaming
+from .targets import Request, Target
+from .terminal import text
+from .timing import operator_seconds, race, wall_seconds
+
+_BACKENDS = {"Inductor": "inductor", "fuseattn": "fuseattn"}
+_WARM_UP_CALLS = 2
+
+
+def print_timings(request: Request) -> None:
+    with torch.no_grad(), terminal.working(6) as steps:
+        target, findings = examine(request, default_gpu(), steps, device_at_hand())
+        parts: list[RenderableType] = [text(NO_ATTENTION)]
+        if findings:
+            with blaming(f"{request.name} fails when compiled"), private.unlimited_recompiles():
+                steps.begin("Timing each site")
+                sites = _site_seconds(fresh(target))
+                parts = list(_results(findings, sites, _model_seconds(target, steps)))
+    terminal.show([text(title(request, target), "bold"), *parts])
+
+
+def _site_seconds(target: Target) -> list[float]:
+    """Of each call of the operator, in order. Calls that are alike are measured once."""
+    known: dict[str, float] = {}
+    seconds: list[float] = []
+    operator = torch.ops.fuseattn.attention.default
+
+    def timed(*args: Any) -> Any:
+        likeness = repr(pytree.tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), args))
+        if likeness not in known:
+            known[likeness] = operator_seconds(operator, args)
+        seconds.append(known[likeness])
+        return operator(*args)
+
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        rewrite(module, inputs, Options())
+        for part in module.modules():
+            if isinstance(part, fx.GraphModule):
+                for node in part.graph.nodes:
+                    node.target = timed if node.target is operator else node.target
+                part.recompile()
+        return module
+
+    compiled(target.model, backend)(*target.args, **target.kwargs)
+    return seconds
+
+
+def _model_seconds(target: Target, steps: terminal.Steps) -> dict[str, float]:
+    """Without Inductor's, if the scores that it stores do not fit."""
+
+    def call_seconds(model: Callable[..., Any]) -> float:
+        args, kwargs = private_copies([target.args, target.kwargs])  # a call may grow a cache
+        return wall_seconds(lambda: model(*args, **kwargs))
+
+    contenders = {}
+    for name, backend in _BACKENDS.items():
+        steps.begin(f"Compiling with {name}")
+        contender = functools.partial(call_seconds, compiled(fresh(target).model, backend))
+        try:
+            for _ in range(_WARM_UP_CALLS):
+                contender()
+            contenders[name] = contender
+        except torch.OutOfMemoryError:
+            if backend == "fuseattn":
+                raise
+    steps.begin("Timing the model")
+    with blaming("it does not run the same graphs again"), torch.compiler.set_stance("fail_on_recompile"):
+        return race(contenders)
+
+
+def _results(findings: list[Finding], measured: list[float], model: dict[str, float]) -> Iterator[RenderableType]:
+    sites = [finding.site for finding in findings if finding.fusion]
+    if len(sites) != len(measured):
+        raise BadInput(f"one call fused {len(sites)} sites and the next {len(measured)}, so they cannot be timed")
+    on_gpu = device_at_hand() == "cuda"
+    yield text(f"Ran on {device_name()}" + ", where torch operators stand in for the kernels" * (not on_gpu) + ".")
+    yield text(headline([finding.site for finding in findings]))
+
+    whole = terminal.table(["Whole call", "Time", "Speed-up"])
+    for name in _BACKENDS:
+        ratio = f"{model['Inductor'] / model[name]:.2f}x" if "Inductor" in model else "-"
+        whole.add_row(name, in_seconds(model[name]) if name in model else "out of memory", ratio)
+    yield from ("", whole)
+    if not sites:
+        return
+
+    each = terminal.table(["Each site", "Variant", "Sites", "Measured", "Predicted", *["Ratio"] * on_gpu], words=2)
+    for row in folded(sites):
+        site, seconds = sites[row[0]], statistics.fmean(measured[n] for n in row)
+        assert site.predicted_seconds is not None
+        predicted = "<= " * site.masked_by_data + in_seconds(site.predicted_seconds)
+        ratio = f"{seconds / site.predicted_seconds:.2f}"
+        name_text = text(shared_name([sites[n] for n in row]))
+        each.add_row(name_text, site.variant, str(len(row)), in_seconds(seconds), predicted, *[ratio] * on_gpu)
+    yield from ("", each, "")
+    if on_gpu:
+        yield text("The whole call includes the host's time. Sites are timed in a CUDA graph.", "dim")
+    else:
+        yield text(f"Predictions are for the {default_gpu().name}, and so do not compare with these timings.", "dim")

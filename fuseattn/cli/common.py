@@ -1,0 +1,59 @@
+"""The steps that the commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..cost.gpus import Gpu
+from ..fusion import fused_copy, planning_for
+from ..kernels.devices import gpu_of
+from ..options import Options
+from ..passes.findings import Finding
+from ..passes.torch_private import pytree
+from ..report.copies import private_copies
+from ..report.explain import survey
+from .failures import blaming
+from .targets import Request, Target, load
+from .terminal import Steps
+
+
+def device_at_hand() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def device_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
+
+
+def default_gpu() -> Gpu:
+    return gpu_of(torch.device(device_at_hand()))
+
+
+def examine(request: Request, gpu: Gpu, steps: Steps, device: str | None = None) -> tuple[Target, list[Finding]]:
+    """Two steps. With a device, the target is left ready to run there."""
+    steps.begin("Loading", announced=False)  # bad input shows in these two, and is to be the only line
+    target = load(request, device)
+    steps.begin("Tracing", announced=False)
+    with blaming(f"cannot trace {request.name}"):
+        if target.exported:
+            assert isinstance(target.model, torch.fx.GraphModule)
+            inputs = pytree.tree_leaves((target.args, target.kwargs))
+            return target, fused_copy(target.model, inputs, Options(), planning_for(gpu))[1]
+        traced = fresh(target) if device else target
+        return target, survey(traced.model, traced.args, traced.kwargs, gpu)
+
+
+def fresh(target: Target) -> Target:
+    """A call may change its model's buffers or its inputs, as when it grows a cache."""
+    return Target(*private_copies([target.model, target.args, target.kwargs]))
+
+
+def compiled(model: Callable[..., Any], backend: Any, **options: Any) -> Callable[..., Any]:
+    return torch.compile(model, backend=backend, dynamic=False, options=options or None)
+
+
+def title(request: Request, target: Target) -> str:
+    return request.name + f" ({target.note})" * bool(target.note)

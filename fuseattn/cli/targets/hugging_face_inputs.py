@@ -1,0 +1,76 @@
+"""Inputs for a transformers model, from the names that its `forward` takes and the sizes in its config."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..failures import BadInput
+from . import Request
+
+_DEFAULT_LENGTH = 2048
+_DEFAULT_IMAGE_SIZE = 224
+
+
+def example_inputs(model: Any, request: Request, dtype: torch.dtype) -> tuple[dict[str, Any], str]:
+    """The keyword inputs, and their sizes in words."""
+    config, batch, name = model.config, request.batch or 1, type(model).__name__
+    takes = inspect.signature(model.forward).parameters
+    names = [model.main_input_name]
+    if not model.can_generate() and {"input_ids", "pixel_values"} <= takes.keys() and hasattr(config, "vision_config"):
+        names = ["input_ids", "pixel_values"]  # two towers, and neither is optional
+    if "decoder_input_ids" in takes and config.is_encoder_decoder:
+        names.append("decoder_input_ids")
+    length = request.seq or _default_length(config)
+    inputs = {each: _input(each, config, batch, length, dtype) for each in names}
+    has_length = any(each.endswith(("_ids", "input_values")) for each in names)
+    if request.seq and not has_length:
+        raise BadInput(f"--seq cannot apply: the config sets the size of {name}'s {names[0]}")
+    if not request.decode:
+        return inputs, f"batch {batch}" + f", {length} tokens" * has_length
+    if "past_key_values" not in takes or not names[-1].endswith("_ids"):
+        raise BadInput(f"--decode cannot apply: {name} keeps no cache of keys")
+    return _next_step(model, inputs, names[-1]), f"batch {batch}, decoding token {length}"
+
+
+def _default_length(config: Any) -> int:
+    text = config.get_text_config()
+    limits = (getattr(text, field, None) for field in ("max_position_embeddings", "max_target_positions"))
+    limit = min([_DEFAULT_LENGTH, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
+    # Some models reserve their first positions, and so have 514 for 512 tokens.
+    return limit - limit % 64 if limit > 64 and limit % 64 <= 2 else limit
+
+
+def _input(name: str, config: Any, batch: int, length: int, dtype: torch.dtype) -> Tensor:
+    if name.endswith("input_ids"):
+        return torch.randint(config.get_text_config(decoder=name != "input_ids" or None).vocab_size, (batch, length))
+    if name == "pixel_values":
+        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+        size = getattr(vision, "image_size", _DEFAULT_IMAGE_SIZE)
+        frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
+        sides = (size, size) if isinstance(size, int) else size
+        return torch.randn(batch, *frames, getattr(vision, "num_channels", 3), *sides, dtype=dtype)
+    if name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        return torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions, dtype=dtype)
+    if name == "input_values" and hasattr(config, "conv_stride"):
+        for kernel, stride in zip(reversed(config.conv_kernel), reversed(config.conv_stride), strict=True):
+            length = (length - 1) * stride + kernel
+        return torch.randn(batch, length, dtype=dtype)
+    raise BadInput(f"cannot make {name} for a {config.model_type} model; pass its inputs from a factory")
+
+
+def _next_step(model: Any, inputs: dict[str, Any], growing: str) -> dict[str, Any]:
+    """Runs all tokens but the last, since only the model knows the form of its cache."""
+    tokens = inputs[growing]
+    step = {growing: tokens[:, -1:].clone(), "use_cache": True}
+    if tokens.shape[1] == 1:
+        return inputs | step
+    earlier = model(**inputs | {growing: tokens[:, :-1]}, use_cache=True)
+    if (cache := earlier.get("past_key_values")) is None:
+        raise BadInput(f"--decode cannot apply: {type(model).__name__} keeps no cache of keys")
+    if growing == "decoder_input_ids":
+        step["encoder_outputs"] = (earlier.encoder_last_hidden_state,)
+    return step | {"past_key_values": cache}

@@ -1,0 +1,79 @@
+"""Results go to stdout; progress, warnings and whatever a target prints go to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..report.words import WIDTH, printable
+
+
+def _console(stream: TextIO) -> Console:
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    colours = None if os.environ.get("NO_COLOR") else "auto"
+    console = Console(file=stream, color_system=colours, markup=False, emoji=False, highlight=False)  # type: ignore[arg-type]
+    console.width = min(console.width, WIDTH) if stream.isatty() else WIDTH
+    return console
+
+
+def text(words: str, style: str = "") -> Text:
+    return Text(printable(words), style, overflow="fold")
+
+
+def table(headings: Sequence[str], words: int = 1) -> Table:
+    """The first columns hold `words`, and the rest numbers. Only the first column gives way when space is short."""
+    columns = (
+        Column(heading, justify="left" if n < words else "right", overflow="fold", no_wrap=n > 0)
+        for n, heading in enumerate(headings)
+    )
+    return Table(*columns, box=_RULED, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+
+
+_RULED = box.Box("    \n    \n -- \n    \n -- \n -- \n    \n    \n", ascii=True)
+
+
+def show(parts: Iterable[RenderableType]) -> None:
+    console = _console(sys.stdout)
+    for part in parts:
+        for segments in console.render_lines(part, pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            console.print(line, soft_wrap=True)
+
+
+class Steps:
+    """A bar on a terminal. Elsewhere, a line for each step that is `announced`."""
+
+    def __init__(self, progress: Progress, total: int) -> None:
+        self._progress, self._total = progress, total
+        self._task = progress.add_task("", total=total)
+        self._begun = 0
+
+    def begin(self, step: str, announced: bool = True) -> None:
+        self._progress.update(self._task, description=step, completed=self._begun)
+        self._begun += 1
+        if announced and self._progress.disable:
+            print(f"[{self._begun}/{self._total}] {step}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def working(steps: int) -> Iterator[Steps]:
+    console = _console(sys.stderr)
+    columns = SpinnerColumn("line"), TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn()
+    progress = Progress(
+        *columns, TimeElapsedColumn(), console=console, transient=True, refresh_per_second=4,
+        disable=not (sys.stderr.isatty() and console.is_interactive),
+    )  # fmt: skip
+    with contextlib.redirect_stdout(sys.stderr), progress:
+        yield Steps(progress, steps)
