@@ -17,10 +17,10 @@ from ..passes import torch_private as private
 from ..passes.findings import Finding
 from ..passes.torch_private import pytree
 from ..report.copies import private_copies
-from ..report.sites import NO_ATTENTION, folded, headline, shared_name
+from ..report.sites import NO_ATTENTION, folded, shared_name
 from ..report.words import in_seconds
 from . import terminal
-from .common import compiled, default_gpu, device_at_hand, device_name, examine, fresh, title
+from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary
 from .failures import BadInput, blaming
 from .targets import Request, Target
 from .terminal import text
@@ -39,7 +39,7 @@ def print_timings(request: Request) -> None:
                 steps.begin("Timing each site")
                 sites = _site_seconds(fresh(target))
                 parts = list(_results(findings, sites, _model_seconds(target, steps)))
-    terminal.show([text(title(request, target), "bold"), *parts])
+    terminal.show([*heading(request, target), *parts])
 
 
 def _site_seconds(target: Target) -> list[float]:
@@ -96,8 +96,7 @@ def _results(findings: list[Finding], measured: list[float], model: dict[str, fl
     if len(sites) != len(measured):
         raise BadInput(f"one call fused {len(sites)} sites and the next {len(measured)}, so they cannot be timed")
     on_gpu = device_at_hand() == "cuda"
-    yield text(f"Ran on {device_name()}" + ", where torch operators stand in for the kernels" * (not on_gpu) + ".")
-    yield text(headline([finding.site for finding in findings]))
+    yield from run_summary(findings)
 
     whole = terminal.table(["Whole call", "Time", "Speed-up"])
     for name in _BACKENDS:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from rich.text import Text
 
 from ..cost.gpus import Gpu
 from ..fusion import fused_copy, planning_for
@@ -15,17 +16,14 @@ from ..passes.findings import Finding
 from ..passes.torch_private import pytree
 from ..report.copies import private_copies
 from ..report.explain import survey
+from ..report.sites import headline
 from .failures import blaming
 from .targets import Request, Target, load
-from .terminal import Steps
+from .terminal import Steps, text
 
 
 def device_at_hand() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def device_name() -> str:
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
 
 
 def default_gpu() -> Gpu:
@@ -37,7 +35,7 @@ def examine(request: Request, gpu: Gpu, steps: Steps, device: str | None = None)
     steps.begin("Loading", announced=False)  # bad input shows in these two, and is to be the only line
     target = load(request, device)
     steps.begin("Tracing", announced=False)
-    with blaming(f"cannot trace {request.name}"):
+    with blaming(f"cannot trace {target.note or request.name}"):
         if target.exported:
             assert isinstance(target.model, torch.fx.GraphModule)
             inputs = pytree.tree_leaves((target.args, target.kwargs))
@@ -55,5 +53,11 @@ def compiled(model: Callable[..., Any], backend: Any, **options: Any) -> Callabl
     return torch.compile(model, backend=backend, dynamic=False, options=options or None)
 
 
-def title(request: Request, target: Target) -> str:
-    return request.name + f" ({target.note})" * bool(target.note)
+def heading(request: Request, target: Target) -> list[Text]:
+    return [text(request.name, "bold"), *[text(target.note)] * bool(target.note)]
+
+
+def run_summary(findings: Sequence[Finding]) -> list[Text]:
+    on_cpu = "the CPU, where torch operators stand in for the kernels"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else on_cpu
+    return [text(f"Ran on {device}."), text(headline([finding.site for finding in findings]))]

@@ -18,6 +18,8 @@ def cause(error: BaseException) -> str:
     # Dynamo wraps what a backend or a traced operator raised in pages of its own.
     while type(error).__module__.startswith("torch._dynamo") and (inner := error.__cause__ or error.__context__):
         error = inner
+    if type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException"):
+        return f"it reads a tensor's values ({error}), and has no weights here; build it in a factory"
     paragraph = textwrap.shorten(str(error).strip().split("\n\n")[0], _LONGEST_CAUSE, placeholder=" ...")
     return f"{type(error).__name__}: {paragraph}" if paragraph else type(error).__name__
 

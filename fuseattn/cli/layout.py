@@ -44,6 +44,11 @@ class Row:
         return shared_name(self.sites)
 
     @property
+    def label(self) -> str:
+        """Outside any module, only the line tells sites apart."""
+        return self.name if self.site.module or not self.site.source else PurePath(self.site.source).name
+
+    @property
     def at_most(self) -> str:
         return "<= " * self.site.masked_by_data
 
@@ -59,8 +64,7 @@ def rows_of(findings: Sequence[Finding]) -> list[Row]:
     return [Row([sites[n] for n in row], findings[row[0]].fusion) for row in folded(sites)]
 
 
-def report_parts(title: str, findings: Sequence[Finding], gpu: Gpu, show: Sequence[str]) -> Iterator[RenderableType]:
-    yield text(title, "bold")
+def report_parts(findings: Sequence[Finding], gpu: Gpu, show: Sequence[str]) -> Iterator[RenderableType]:
     if not findings:
         yield text(NO_ATTENTION)
         return
@@ -115,13 +119,11 @@ def _facts(row: Row) -> Table:
 
 
 def _fused_facts(row: Row, fusion: Fusion) -> dict[str, str | None]:
-    site, plan, tiling = row.site, fusion.estimate.plan, tiling_of(fusion)
+    site, plan = row.site, fusion.estimate.plan
     shapes = zip("qkv", (site.query_shape, site.key_shape, site.value_shape), strict=True)
     tensors = enumerate(fusion.attention.slots.tensors)
-    skipped = (
-        f"{'>= ' * site.masked_by_data}{row.mean('tiles_skipped'):.0%} of {tiling.tile[0]} x {tiling.tile[1]} skipped"
-    )
-    if likely := share(tiling, Tile.SKIPPED_IF_ANCHORED):
+    skipped = f"{'>= ' * site.masked_by_data}{site.tiles_skipped:.0%} skipped"
+    if likely := share(tiling_of(fusion), Tile.SKIPPED_IF_ANCHORED):
         skipped += f"; >= {likely:.0%} if every query sees a key"
     return {
         "Shapes": "  ".join([*(f"{name} {list(shape or ())}" for name, shape in shapes), f"{site.dtype}"]),
@@ -131,7 +133,8 @@ def _fused_facts(row: Row, fusion: Fusion) -> dict[str, str | None]:
         "Reads": ", ".join(f"tensor{slot} {listings.type_text(value)}" for slot, value in tensors),
         "Absorbed": absorbed_text(site.absorbed, row.mean("absorbed_bytes")) if site.absorbed else "nothing",
         "Variant": f"{site.variant}: {site.variant_reason}",
-        "Kernel": plan.kernel + f", keys split {plan.splits} ways" * (plan.splits > 1),
+        "Kernel": f"{plan.kernel}, tiles of {plan.rows} x {plan.keys}"
+        + f", keys split {plan.splits} ways" * (plan.splits > 1),
         "Tiles": skipped,
         "Matrix": _score_matrix(fusion),
     }
@@ -187,10 +190,10 @@ def _totals(rows: Sequence[Row]) -> Table:
             at_most + in_seconds(sum(seconds)) if seconds else "-",
         ]
 
-    totals = table(["Module", "Variant", "Sites", "HBM before", "HBM after", "Fused time"], words=2)
+    totals = table(["Where", "Variant", "Sites", "HBM before", "HBM after", "Fused time"], words=2)
     for row in rows:
         variant = text(row.site.variant) if row.site.variant else text("declined", "yellow")
-        totals.add_row(text(row.name), variant, *sums(row.sites), end_section=row is rows[-1])
+        totals.add_row(text(row.label), variant, *sums(row.sites), end_section=row is rows[-1])
     totals.add_row("Total", "", *sums([site for row in rows for site in row.sites]), style="bold")
     return totals
 

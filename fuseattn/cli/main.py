@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import logging
+import os
 import re
 import sys
 import traceback
@@ -24,6 +25,7 @@ from .targets import Request
 _DTYPES = {"float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",), "float32": ("fp32", "f32", "float")}
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 _TRACEBACK_LOGGERS = ("torch._subclasses.fake_tensor", "torch.export")  # they log what they are about to raise
+_QUIET_LIBRARIES = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _TARGETS = """\b
 TARGET is one of:
   file.py:factory    a function that returns (model, inputs)
@@ -176,6 +178,8 @@ def _quietly() -> Iterator[None]:
             logger.addFilter(reject)
             stack.callback(logger.removeFilter, reject)
         caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.filterwarnings("ignore", module=r"(torch|transformers|huggingface_hub)\b")
+        warnings.simplefilter("ignore", FutureWarning)
         yield
     for message in dict.fromkeys(str(warning.message).strip().split("\n")[0] for warning in caught):
         click.echo(f"warning: {printable(message)}", err=True)
@@ -199,6 +203,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def run() -> None:
+    if "--debug" not in sys.argv:
+        os.environ.update(_QUIET_LIBRARIES | dict(os.environ))
     status = main(sys.argv[1:])
     gc.freeze()  # spares the interpreter a last scan of every traced object
     sys.exit(status)

@@ -23,8 +23,8 @@ from .layout import Row, rows_of
 
 _STYLE = {"text.usetex": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _TILES = {
-    Tile.SKIPPED: ("skipped", "#f2f2f2"),
-    Tile.SKIPPED_IF_ANCHORED: ("skipped if every query sees a key", "#d9d9d9"),
+    Tile.SKIPPED: ("skipped", "#f7f7f7"),
+    Tile.SKIPPED_IF_ANCHORED: ("skipped if every query sees a key", "#cfcfcf"),
     Tile.BY_DATA: ("depends on the data", "#b39ddb"),
     Tile.PARTIAL: ("partly masked", "#f0a848"),
     Tile.FULL: ("computed in full", "#3b75af"),
@@ -51,7 +51,7 @@ def draw(findings: Sequence[Finding], gpu: Gpu, path: Path) -> None:
         if masks:
             drawn = sorted({Tile(kind) for tiling in masks for kind in tile_map(tiling)[0].unique().tolist()})
             patches = [Patch(label=_TILES[kind][0], facecolor=_TILES[kind][1], edgecolor="0.6") for kind in drawn]
-            panels[1].legend(handles=patches, loc="outside lower center", ncols=len(patches), frameon=False)
+            panels[1].legend(handles=patches, loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(path, dpi=150)
 
 
@@ -74,7 +74,8 @@ def _roofline(axes: Axes, rows: Sequence[tuple[Row, Fusion]], gpu: Gpu) -> list[
         axes.plot(*after, "o", color=colour, ms=7, zorder=3)
         axes.annotate("", after, before, arrowprops={"arrowstyle": "->", "color": colour, "shrinkA": 5, "shrinkB": 5})
         skipped = f", {row.at_most.replace('<', '>')}{row.mean('tiles_skipped'):.0%} skipped" * bool(row.site.mask)
-        handles.append(marker(_label(f"{row.name} x{len(row.sites)}: {row.site.variant}{skipped}", 110, 1), colour))
+        count = f" ({len(row.sites)} sites)" * (len(row.sites) > 1)
+        handles.append(marker(_label(f"{row.label}{count}: {row.site.variant}{skipped}", 110, 1), colour))
 
     intensities = [row.intensity(when) for row, _ in rows for when in ("before", "after")]
     for peak, bits in {peak_flops(fusion): 8 * fusion.problem.itemsize for _, fusion in rows}.items():
@@ -82,7 +83,7 @@ def _roofline(axes: Axes, rows: Sequence[tuple[Row, Fusion]], gpu: Gpu) -> list[
         corners = [min(*intensities, ridge) / 3, ridge, max(*intensities, gpu.ridge) * 3]
         axes.plot(corners, [min(peak, x * gpu.bandwidth) / _TERA for x in corners], color="0.25", lw=1.5)
         words = f"ridge {ridge:.0f} FLOP/byte, {peak / _TERA:.0f} TFLOP/s in {bits} bits"
-        axes.annotate(words, (ridge, peak / _TERA), (0, 6), textcoords="offset points", ha="center")
+        axes.annotate(words, (ridge, peak / _TERA), (0, 8), textcoords="offset points", ha="center")
     axes.set(xscale="log", yscale="log", xlabel="FLOP/byte of HBM traffic", ylabel="TFLOP/s")
     axes.set_title(_label(f"Attention on the {gpu.name}", 80, 1), loc="left", fontweight="bold")
     axes.margins(x=0, y=0.12)
@@ -103,5 +104,5 @@ def _tiles(axes: Axes, tiling: Tiling, rows: Sequence[Row]) -> None:
     )  # fmt: skip
     axes.set(xlim=(0, lengths[1]), ylim=(lengths[0], 0), xlabel="key", ylabel="query", box_aspect=1)
     axes.locator_params(nbins=4, integer=True)
-    name = rows[0].name + " and others" * (len(rows) > 1) + ", first head" * (len(tiles) > 1)
+    name = rows[0].label + " and others" * (len(rows) > 1) + ", first head" * (len(tiles) > 1)
     axes.set_title(f"{_label(name, 38, 2)}\n{_label(rows[0].site.mask or '', 38, 3)}", fontsize=8)

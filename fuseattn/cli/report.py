@@ -14,7 +14,7 @@ import torch
 from ..cost.gpus import Gpu
 from ..report.sites import Site
 from . import terminal
-from .common import default_gpu, examine, title
+from .common import default_gpu, examine, heading
 from .failures import blaming
 from .layout import report_parts
 from .targets import Request
@@ -45,5 +45,5 @@ def print_report(
         }
         click.echo(json.dumps(document, indent=2, allow_nan=False))
     else:
-        terminal.show(report_parts(title(request, target), findings, gpu, show))
+        terminal.show([*heading(request, target), *report_parts(findings, gpu, show)])
     return sites

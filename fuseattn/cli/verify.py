@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..passes.torch_private import pytree
 from ..report.copies import converted_copies
-from ..report.sites import NO_ATTENTION, headline
+from ..report.sites import NO_ATTENTION
 from . import terminal
-from .common import compiled, default_gpu, device_at_hand, device_name, examine, fresh, title
+from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary
 from .failures import BadInput, blaming, cause
 from .targets import Request, Target
 from .terminal import text
@@ -49,12 +49,10 @@ def print_errors(request: Request) -> bool:
     with torch.no_grad(), terminal.working(5) as steps:
         target, findings = examine(request, default_gpu(), steps, device_at_hand())
         comparisons = _compare_runs(target, request.name, steps) if findings else []
-    heading = text(title(request, target), "bold")
     if not findings:
-        terminal.show([heading, text(NO_ATTENTION)])
+        terminal.show([*heading(request, target), text(NO_ATTENTION)])
         return True
-    ran = f"Ran on {device_name()}" + ", where torch operators stand in for the kernels" * (device_at_hand() == "cpu")
-    terminal.show([heading, text(f"{ran}."), text(headline([finding.site for finding in findings])), ""])
+    terminal.show([*heading(request, target), *run_summary(findings), ""])
     _print_comparisons(comparisons)
     return all(comparison.passes for comparison in comparisons)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,10 @@ from torch import fx
 from .torch_private import TORCH_ATTENTION_NAMES
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# Dynamo names a module by the Python expression that reaches it.
+_DYNAMO_ROOT = re.compile(r"(getattr\()*[LG]\['[^']*'\](\.__self__)?")
+_DYNAMO_STEP = re.compile(rf"(?:\._modules)?\[({_QUOTED}|0|-?[1-9][0-9]*)\]|, ({_QUOTED})\)")
 _TORCH = Path(torch.__file__).parent
 _OURS = Path(__file__).parents[1]
 
@@ -30,9 +35,10 @@ def module_path(node: fx.Node) -> str:
     stack = [path for path, kind in modules if not getattr(kind, "__name__", str(kind)).endswith("Softmax")]
     if not stack:
         return ""
-    path = re.sub(r"^[LG]\['[^']*'\](\.__self__)?", "", stack[-1])  # Dynamo's name for the root
-    path = re.sub(r"\._modules\[|\[", ".[", path)
-    return re.sub(r"\[['\"]?(.*?)['\"]?\]", r"\1", path).lstrip(".")
+    if not (root := _DYNAMO_ROOT.match(stack[-1])):
+        return stack[-1]
+    steps = stack[-1][root.end() :]
+    return _DYNAMO_STEP.sub(lambda step: f".{ast.literal_eval(step[1] or step[2])}", steps).lstrip(".")
 
 
 def is_torch_attention(node: fx.Node) -> bool:

@@ -14,21 +14,21 @@ from ..passes.findings import Finding, Fusion
 from .formulas import formula
 from .tile_map import Tile, Tiling, share
 
-_MOSTLY_IDLE = 4  # times the roofline's time, beyond which neither of its limits is the cause
-
 
 def detailed(finding: Finding) -> Finding:
     if (fusion := finding.fusion) is None:
         return finding
     problem, score = fusion.problem, fusion.attention.spec.score
     mask = find_mask(score)
-    skipped = share(tiling_of(fusion), Tile.SKIPPED)
+    tiling = tiling_of(fusion)
+    skipped = share(tiling, Tile.SKIPPED)
     flops = 2 * score_count(fusion) * (problem.key_size + problem.value_size)
     flops_after = round(flops * (1 - skipped))
+    eager_skips = any(kernel.named.get("is_causal") for kernel in fusion.traffic.kernels(fusion.match.region))
     seconds = fusion.estimate.seconds
-    if problem.masked_by_data:  # the choice rests on a guess at the data, but the report gives the worst case
-        worst = replace(problem, masked_by_data=False, density=1 - skipped)
-        seconds = estimate(fusion.estimate.plan, worst, fusion.gpu).seconds
+    if problem.masked_by_data or tiling.scheduled:  # the choice rests on a guess at the density that is now known
+        known = replace(problem, masked_by_data=False, density=1 - skipped)
+        seconds = estimate(fusion.estimate.plan, known, fusion.gpu).seconds
     limit = _limit(fusion, flops_after, finding.site.hbm_bytes_after, seconds)
     computed = [value for value in fusion.attention.slots.tensors if not value.memory.external]
     in_both = sum(map(fusion.traffic.stored_bytes, computed))
@@ -41,13 +41,13 @@ def detailed(finding: Finding) -> Finding:
         mask=None if mask.keep is TRUE else formula(mask.keep),
         # A tensor that is added may be a mask or a bias, so it shows as both.
         score=formula(without_mask(score) if mask.full is mask.keep else score),
-        variant_reason=f"bound by {limit}; {_against_the_other_variant(fusion)}",
+        variant_reason=f"{_against_the_other_variant(fusion)}; it reaches {limit}",
         masked_by_data=problem.masked_by_data,
         tiles_skipped=skipped,
-        flops_before=flops,
+        flops_before=flops_after if eager_skips else flops,
         flops_after=flops_after,
         peak_bytes_before=in_both + fusion.traffic.eager_peak(fusion.match.region | fusion.match.bypassed),
-        peak_bytes_after=in_both + _allocated(fusion),
+        peak_bytes_after=in_both + _allocated(fusion, tiling),
         predicted_seconds=seconds,
     )
     return replace(finding, site=site)
@@ -82,9 +82,8 @@ def tiling_of(fusion: Fusion) -> Tiling:
 
 
 def _limit(fusion: Fusion, flops: int, hbm_bytes: int, seconds: float) -> str:
-    if seconds > _MOSTLY_IDLE * roofline_seconds(fusion, flops, hbm_bytes):
-        return "latency"
-    return "arithmetic" if flops / peak_flops(fusion) > hbm_bytes / fusion.gpu.bandwidth else "memory"
+    limit = "arithmetic" if flops / peak_flops(fusion) > hbm_bytes / fusion.gpu.bandwidth else "memory"
+    return f"{roofline_seconds(fusion, flops, hbm_bytes) / seconds:.0%} of the {limit} roof"
 
 
 def _against_the_other_variant(fusion: Fusion) -> str:
@@ -96,11 +95,11 @@ def _against_the_other_variant(fusion: Fusion) -> str:
     except ValueError:
         return f"no {other} kernel fits"
     if ratio < 1:
-        return f"it has too many queries for {other}"
+        return f"too many queries for {other}"
     return f"{other} would take {ratio:.1f}x as long" if ratio >= 1.05 else f"{other} would be no faster"
 
 
-def _allocated(fusion: Fusion) -> int:
+def _allocated(fusion: Fusion, tiling: Tiling) -> int:
     """The results, converted operands, the splits' partial results and the schedule."""
     attention, problem, splits = fusion.attention, fusion.problem, fusion.estimate.plan.splits
     rows = problem.heads * problem.group * problem.queries
@@ -110,7 +109,7 @@ def _allocated(fusion: Fusion) -> int:
             total += fusion.traffic.sizes.count(variable.size for variable in operand.view.variables) * dtype.itemsize
     if splits > 1:
         total += 4 * rows * splits * (problem.value_size + 2)
-    if (tiling := tiling_of(fusion)).scheduled:
+    if tiling.scheduled:
         read = {name for root in tiling.mask.roots for name in root.reads}
         tables = math.prod(n for axis, n in zip(("batch", "head", "group"), tiling.sizes, strict=False) if axis in read)
         total += 4 * tables * ceil_div(problem.queries, tiling.tile[0]) * (ceil_div(problem.keys, tiling.tile[1]) + 2)

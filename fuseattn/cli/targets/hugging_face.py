@@ -56,28 +56,29 @@ def _config_file(name: str) -> Path:
 
 
 def _config(name: str) -> Any:
-    path = _config_file(name)
-    with blaming(f"cannot read {path}"):
+    path, label = _config_file(name), f"the config of {name}"
+    with blaming(f"cannot read {label}"):
         fields = json.loads(path.read_bytes())  # unlike transformers, this takes a byte-order mark and UTF-16
     kind = fields.get("model_type") if isinstance(fields, dict) else None
     if not isinstance(kind, str):
-        raise BadInput(f"{path} names no model_type")
+        raise BadInput(f"{label} names no model_type")
     if kind not in transformers.CONFIG_MAPPING:
         if "auto_map" in fields:
             raise BadInput(f"model type '{kind}' needs remote code, which hf: never runs; build it in a factory")
         raise BadInput(f"unknown model type '{kind}' for transformers {transformers.__version__}")
-    with tempfile.TemporaryDirectory() as folder, blaming(f"{path} is no valid {kind} config"):
+    with tempfile.TemporaryDirectory() as folder, blaming(f"{label} is no valid {kind} config"):
         (Path(folder) / "config.json").write_text(json.dumps(fields))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _build(config: Any, dtype: torch.dtype, device: str) -> Any:
-    """The class that the config names, if transformers has it, and else the model without a head."""
-    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    """A task's head holds no attention and may read its inputs' values, so only a model that generates keeps it."""
+    named: Any = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    exists = getattr(named, "config_class", None) is type(config)
     # The experts' default implementations read the router's choices on the host, or need a GPU.
     settings = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "batched_mm"}
     with torch.device(device):
-        if isinstance(named, type) and getattr(named, "config_class", None) is type(config):
+        if exists and (named.can_generate() or type(config) not in transformers.MODEL_MAPPING):
             return named._from_config(config, **settings).eval()
         return transformers.AutoModel.from_config(config, trust_remote_code=False, **settings).eval()
 

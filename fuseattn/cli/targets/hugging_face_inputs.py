@@ -20,28 +20,31 @@ def example_inputs(model: Any, request: Request, dtype: torch.dtype) -> tuple[di
     config, batch, name = model.config, request.batch or 1, type(model).__name__
     takes = inspect.signature(model.forward).parameters
     names = [model.main_input_name]
-    if not model.can_generate() and {"input_ids", "pixel_values"} <= takes.keys() and hasattr(config, "vision_config"):
-        names = ["input_ids", "pixel_values"]  # two towers, and neither is optional
+    if hasattr(config, "vision_config") and "input_ids" in takes:
+        # A language model can do without an image, but a pair of encoders cannot.
+        names = ["input_ids"] if "past_key_values" in takes else ["input_ids", "pixel_values"]
     if "decoder_input_ids" in takes and config.is_encoder_decoder:
         names.append("decoder_input_ids")
-    length = request.seq or _default_length(config)
+    limit = _positions(config)
+    length = request.seq or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    beyond = f" (past its {limit} positions)" if limit and length > limit else ""
     inputs = {each: _input(each, config, batch, length, dtype) for each in names}
     has_length = any(each.endswith(("_ids", "input_values")) for each in names)
     if request.seq and not has_length:
         raise BadInput(f"--seq cannot apply: the config sets the size of {name}'s {names[0]}")
     if not request.decode:
-        return inputs, f"batch {batch}" + f", {length} tokens" * has_length
+        return inputs, f"batch {batch}" + f", {length} tokens{beyond}" * has_length
     if "past_key_values" not in takes or not names[-1].endswith("_ids"):
         raise BadInput(f"--decode cannot apply: {name} keeps no cache of keys")
-    return _next_step(model, inputs, names[-1]), f"batch {batch}, decoding token {length}"
+    return _next_step(model, inputs, names[-1]), f"batch {batch}, decoding token {length}{beyond}"
 
 
-def _default_length(config: Any) -> int:
-    text = config.get_text_config()
-    limits = (getattr(text, field, None) for field in ("max_position_embeddings", "max_target_positions"))
-    limit = min([_DEFAULT_LENGTH, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
-    # Some models reserve their first positions, and so have 514 for 512 tokens.
-    return limit - limit % 64 if limit > 64 and limit % 64 <= 2 else limit
+def _positions(config: Any) -> int | None:
+    for field in ("max_position_embeddings", "max_target_positions"):
+        if isinstance(limit := getattr(config.get_text_config(), field, None), int) and limit > 0:
+            # Some models reserve their first positions, and so have 514 for 512 tokens.
+            return limit - 2 if limit > 64 and limit % 64 == 2 else limit
+    return None
 
 
 def _input(name: str, config: Any, batch: int, length: int, dtype: torch.dtype) -> Tensor:
