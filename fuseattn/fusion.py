@@ -15,7 +15,7 @@ from .kernels.devices import gpu_of, runs_kernels
 from .options import Options
 from .passes import pipeline
 from .passes.findings import Finding
-from .passes.pipeline import Hardware
+from .passes.planning import Hardware
 from .passes.torch_private import pytree
 from .report.details import detailed
 from .report.sites import Report, Site

@@ -15,7 +15,6 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..cost.gpus import Gpu
-from ..ir.expr import Expr
 from ..passes.findings import Finding, Fusion
 from ..report import listings
 from ..report.details import peak_flops, roofline_seconds, score_count, tiling_of
@@ -26,6 +25,7 @@ from ..report.words import WIDTH, counted, in_bytes, in_flops, in_seconds, round
 from .terminal import table, text
 
 _PLAIN_OUTPUT = "weighted / row_sum"
+_Facts = dict[str, str | list[str] | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,16 +109,16 @@ def _layer_numbers(row: Row) -> str:
 
 def _facts(row: Row) -> Table:
     site = row.site
-    facts = {"Source": site.source and PurePath(site.source).name}
+    facts: _Facts = {"Source": site.source and PurePath(site.source).name}
     facts |= _fused_facts(row, row.fusion) if row.fusion else {"Declined": site.reason, "Hint": site.hint}
     grid = Table.grid(Column(min_width=9, no_wrap=True), Column(overflow="fold"), padding=(0, 1, 0, 0))
     for label, words in facts.items():
-        if words:
-            grid.add_row(text(label, "yellow" if label == "Declined" else "dim"), text(words))
+        for n, line in enumerate(filter(None, words if isinstance(words, list) else [words])):
+            grid.add_row(text("" if n else label, "yellow" if label == "Declined" else "dim"), text(line))
     return grid
 
 
-def _fused_facts(row: Row, fusion: Fusion) -> dict[str, str | None]:
+def _fused_facts(row: Row, fusion: Fusion) -> _Facts:
     site, plan = row.site, fusion.estimate.plan
     shapes = zip("qkv", (site.query_shape, site.key_shape, site.value_shape), strict=True)
     tensors = enumerate(fusion.attention.slots.tensors)
@@ -130,7 +130,7 @@ def _fused_facts(row: Row, fusion: Fusion) -> dict[str, str | None]:
         "Mask": site.mask or "none",
         "Score": site.score,
         **_other_formulas(fusion),
-        "Reads": ", ".join(f"tensor{slot} {listings.type_text(value)}" for slot, value in tensors),
+        "Tensors": [f"tensor{slot} {listings.type_text(value)}" for slot, value in tensors],
         "Absorbed": absorbed_text(site.absorbed, row.mean("absorbed_bytes")) if site.absorbed else "nothing",
         "Variant": f"{site.variant}: {site.variant_reason}",
         "Kernel": f"{plan.kernel}, tiles of {plan.rows} x {plan.keys}"
@@ -141,13 +141,11 @@ def _fused_facts(row: Row, fusion: Fusion) -> dict[str, str | None]:
 
 
 def _other_formulas(fusion: Fusion) -> dict[str, str]:
-    spec, found = fusion.attention.spec, {}
-    for field in dataclasses.fields(spec):
-        value = getattr(spec, field.name)
-        roots = [root for root in (value if isinstance(value, tuple) else [value]) if isinstance(root, Expr)]
-        if field.name != "score" and (words := "; ".join(map(formula, roots))) != _PLAIN_OUTPUT:
-            found[field.name.replace("_", " ").capitalize()] = words
-    return found
+    spec = fusion.attention.spec
+    found = {name: formula(row) for name, row in zip(("Queries", "Keys", "Values"), spec.operands, strict=True) if row}
+    if (output := formula(spec.output)) != _PLAIN_OUTPUT:
+        found["Output"] = output
+    return found | {"Each row": "; ".join(map(formula, spec.row_outputs))}
 
 
 def _score_matrix(fusion: Fusion) -> str:

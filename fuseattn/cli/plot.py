@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -21,7 +22,7 @@ from ..report.tile_map import Tile, Tiling, tile_map
 from ..report.words import printable
 from .layout import Row, rows_of
 
-_STYLE = {"text.usetex": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"text.usetex": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _TILES = {
     Tile.SKIPPED: ("skipped", "#f7f7f7"),
     Tile.SKIPPED_IF_ANCHORED: ("skipped if every query sees a key", "#cfcfcf"),

@@ -5,45 +5,32 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import fx
 
-from ..cost.describe import describe
-from ..cost.gpus import Gpu
 from ..cost.problem import Problem
-from ..cost.roofline import Estimate, choose
+from ..cost.roofline import Estimate
 from ..errors import warn_of_fallback
-from ..ir.masks import find_mask
-from ..ir.tiles import key_ranges
 from ..options import Options
 from ..report.sites import Site
 from . import locate
 from . import torch_private as private
+from .absorb import with_epilogue, with_prologues
 from .contractions import Candidate, between, candidates, first_matmuls
 from .findings import Finding, Fusion
-from .match import Attention, match
+from .match import Match, match
+from .planning import Hardware, Planner
 from .probe import probe
 from .refusal import NotAttention, Refusal
 from .sizes import Sizes
 from .splice import Choice, Splicer
-from .trace import Trace, Value
+from .trace import Step, Trace, Value
 from .traffic import Traffic
 
 _MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|attention|encoder_layer", re.IGNORECASE)
-_DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
-_MIN_SCHEDULED_KEYS = 512  # below this, a scan costs more than it can save
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """What the pass needs to know of the device that a site's tensors are on."""
-
-    gpu_of: Callable[[torch.device], Gpu]
-    runs_kernels: Callable[[torch.device], bool]
 
 
 def may_hold_attention(module: fx.GraphModule) -> bool:
@@ -64,6 +51,7 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, har
         found = list(candidates(trace, sizes))
     except Exception as error:
         return [_fault(error, next(n for n in reversed(module.graph.nodes) if n.op != "output"))]
+    run.next_step = {one.second.result: other.second.result.step for one, other in itertools.pairwise(found)}
     siblings = _siblings(found, sizes)
     findings = [x for one in found for x in run.findings_of(one, siblings.get(one.second.result, []))]
     if any(finding.fusion for finding in findings):
@@ -106,6 +94,7 @@ class _Rewrite:
     options: Options
     hardware: Hardware
     counted: set[Value]  # a mask that layers share is built once
+    next_step: dict[Value, Step] = field(default_factory=dict)  # from each second matmul to that of the next attention
 
     def findings_of(self, candidate: Candidate, siblings: list[Candidate]) -> list[Finding]:
         try:
@@ -124,9 +113,7 @@ class _Rewrite:
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
         if any(private.is_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
-        found = match(candidate, self.sizes, siblings)
-        plans = [self._plan(attention) for attention in found.attentions]
-        self.splicer.splice(found, [choice for choice, _, _ in plans])
+        found, plans = self._spliced(candidate, siblings)
         following = locate.nodes_after(found.result.value.step.node)
         emitted = tuple(itertools.takewhile(lambda node: node not in self.trace.steps, following))
         absorbed = self.traffic.own_kernels(found.absorbed)
@@ -142,36 +129,31 @@ class _Rewrite:
                 True, estimate.plan.variant, None, None, locate.module_path(node), locate.source_line(node), before,
                 after, absorbed=tuple(value.name for value in absorbed), absorbed_bytes=absorbed_bytes,
             )  # fmt: skip
-            gpu = self.hardware.gpu_of(attention.operands[0].view.value.fake.device)
+            gpu = self.hardware.gpu_of(attention.device)
             fusion = Fusion(found, attention, gpu, problem, choice, estimate, self.traffic, emitted)
             findings.append(Finding(site, fusion))
         return findings
 
-    def _plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
-        """At the example's sizes. The operator plans again at launch, by the same model."""
-        batch, heads, group, queries, keys, key_size, value_size = (
-            self.sizes.example(attention.axes.size(name))
-            for name in ("batch", "head", "group", "query", "key", "summed", "feature")
+    def _spliced(
+        self, candidate: Candidate, siblings: list[Candidate]
+    ) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
+        """With its neighbours if the graph allows that, and else without."""
+        planner = Planner(self.sizes, self.options, self.hardware)
+        plain = match(candidate, self.sizes, siblings)
+        widest = with_epilogue(
+            plain, candidate, self.sizes, siblings, self.next_step.get(candidate.second.result), planner.pays
         )
-        problem = describe(
-            attention.spec,
-            (batch, heads, group, queries, key_size),
-            (batch, heads, 1, keys, value_size),
-            max(dtype.itemsize for dtype in attention.dtypes),
-            [self.sizes.example(scalar) for scalar in attention.slots.scalars],
-        )
-        device = attention.operands[0].view.value.fake.device
-        estimate = choose(problem, self.hardware.gpu_of(device), self.options.variant)
-        varies = not isinstance(attention.axes.size("key"), int)
-        may_be_long = keys >= _MIN_SCHEDULED_KEYS or varies
-        scans = (
-            may_be_long and self.hardware.runs_kernels(device) and not key_ranges(find_mask(attention.spec.score)).tight
-        )
-        plan = estimate.plan
-        # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
-        settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize
-        tile = (plan.rows, plan.keys) if settled else _DIVISIBLE_TILE
-        return Choice(self.options.variant, tile if scans else None), estimate, problem
+        widest = with_prologues(widest, self.sizes, planner.pays)
+
+        def splice(found: Match) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
+            plans = [planner.plan(attention) for attention in found.attentions]
+            self.splicer.splice(found, [choice for choice, _, _ in plans])
+            return found, plans
+
+        if widest is not plain:
+            with contextlib.suppress(Refusal):
+                return splice(widest)
+        return splice(plain)
 
     def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Finding]:
         if refusal.warn:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterable
 
+from ..ir.expr import AXES, find
 from . import locate
 from .match import Attention
 from .sizes import Sizes
@@ -24,7 +26,7 @@ class Traffic:
     @functools.cached_property
     def _torch_kernels(self) -> dict[Value, Value]:
         """The trace spells SDPA out, but eager runs it as one kernel. That kernel, by each value of its spelling."""
-        found = {}
+        found: dict[Value, Value] = {}
         for kernel in self._trace.values:
             if kernel.name in SPELLED_OUT and "scaled_dot_product" in kernel.name and not kernel.part:
                 # The spelling ends by giving the kernel's result a new value.
@@ -68,9 +70,24 @@ class Traffic:
         return peak
 
     def captured_bytes(self, attention: Attention) -> int:
-        """Masks, biases and tables, each read once, and the statistics written."""
-        values = (*attention.slots.tensors, *(view.value for view in attention.row_outputs))
-        return sum(map(self.stored_bytes, values))
+        """What the kernel moves beyond plain operands and a result: whatever it loads, once, and the statistics."""
+        spec, axes = attention.spec, attention.axes
+        reached: Counter[int] = Counter()  # elements of each slot, which may be a projection that holds Q, K and V
+        for root in spec.roots:
+            features = "summed" if root in spec.operands[:2] else "feature"
+            most: Counter[int] = Counter()
+            for load in find(root, lambda expr: expr.op == "load"):
+                names = (features if axis == "feature" else axis for axis in AXES if axis in load.reads)
+                most[load.value] = max(most[load.value], self.sizes.count(map(axes.size, names)))
+            reached += most
+        tensors = enumerate(attention.slots.tensors)
+        loaded = sum(min(self.stored_bytes(value), reached[slot] * value.dtype.itemsize) for slot, value in tensors)
+        never_stored = sum(self.operand_bytes(attention, which) for which in range(3) if spec.operands[which])
+        return loaded - never_stored + sum(self.stored_bytes(view.value) for view in attention.row_outputs)
+
+    def operand_bytes(self, attention: Attention, which: int) -> int:
+        variables = attention.operands[which].view.variables
+        return self.sizes.count(variable.size for variable in variables) * attention.dtypes[which].itemsize
 
 
 def _is_idle_dropout(value: Value) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..cost.problem import ceil_div
 from ..cost.roofline import choose, estimate
-from ..ir.expr import TRUE
+from ..ir.expr import TRUE, find
 from ..ir.masks import find_mask, without_mask
 from ..ir.spec import VARIANTS
 from ..passes.findings import Finding, Fusion
@@ -30,8 +30,8 @@ def detailed(finding: Finding) -> Finding:
         known = replace(problem, masked_by_data=False, density=1 - skipped)
         seconds = estimate(fusion.estimate.plan, known, fusion.gpu).seconds
     limit = _limit(fusion, flops_after, finding.site.hbm_bytes_after, seconds)
-    computed = [value for value in fusion.attention.slots.tensors if not value.memory.external]
-    in_both = sum(map(fusion.traffic.stored_bytes, computed))
+    biases = {fusion.attention.slots.tensors[load.value] for load in find(score, lambda expr: expr.op == "load")}
+    in_both = sum(fusion.traffic.stored_bytes(bias) for bias in biases if not bias.memory.external)
     site = replace(
         finding.site,
         query_shape=(problem.heads * problem.group, problem.queries, problem.key_size),
@@ -41,7 +41,7 @@ def detailed(finding: Finding) -> Finding:
         mask=None if mask.keep is TRUE else formula(mask.keep),
         # A tensor that is added may be a mask or a bias, so it shows as both.
         score=formula(without_mask(score) if mask.full is mask.keep else score),
-        variant_reason=f"{_against_the_other_variant(fusion)}; it reaches {limit}",
+        variant_reason=f"{_against_the_other_variant(fusion)}; {limit}",
         masked_by_data=problem.masked_by_data,
         tiles_skipped=skipped,
         flops_before=flops_after if eager_skips else flops,
@@ -104,9 +104,9 @@ def _allocated(fusion: Fusion, tiling: Tiling) -> int:
     attention, problem, splits = fusion.attention, fusion.problem, fusion.estimate.plan.splits
     rows = problem.heads * problem.group * problem.queries
     total = fusion.traffic.stored_bytes(fusion.match.result.value) + 4 * rows * len(attention.row_outputs)
-    for operand, dtype in zip(attention.operands, attention.dtypes, strict=True):
-        if operand.view.value.dtype != dtype:
-            total += fusion.traffic.sizes.count(variable.size for variable in operand.view.variables) * dtype.itemsize
+    for which, operand in enumerate(attention.operands):
+        if operand.view.value.dtype != attention.dtypes[which] and not attention.spec.operands[which]:
+            total += fusion.traffic.operand_bytes(attention, which)
     if splits > 1:
         total += 4 * rows * splits * (problem.value_size + 2)
     if tiling.scheduled:

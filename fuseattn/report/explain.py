@@ -19,6 +19,7 @@ from ..options import Options
 from ..passes import pipeline
 from ..passes import torch_private as private
 from ..passes.findings import Finding
+from ..passes.planning import Hardware
 from ..passes.probe import written_inputs
 from .copies import private_copies
 from .details import detailed
@@ -69,7 +70,7 @@ class _Finished(Exception):
 class _Observer:
     """A backend that notes a graph's sites each time that the graph runs."""
 
-    def __init__(self, root: types.CodeType, model: Any, hardware: pipeline.Hardware) -> None:
+    def __init__(self, root: types.CodeType, model: Any, hardware: Hardware) -> None:
         self.findings: list[Finding] = []
         self._root, self._hardware = root, hardware
         self._names = {id(part): name for name, part in model.named_modules()} if isinstance(model, nn.Module) else {}

@@ -12,7 +12,7 @@ from torch import fx
 from ..ir.dtypes import FROM_TORCH
 from ..ir.scores import distance_function, matrix_load
 from ..kernels.printer import Signature
-from ..kernels.source import site_source
+from ..kernels.source import Setting, site_source
 from ..passes.findings import Fusion
 from ..passes.trace import Value
 from .words import WIDTH
@@ -50,8 +50,9 @@ class Subgraphs:
             self._names.setdefault(value, f"t{n}")
 
     def _give(self, value: Value, name: str) -> None:
-        for key in (value, *(node for node, _ in value.homes)):
-            self._names.setdefault(key, name)
+        self._names.setdefault(value, name)
+        for node, _ in value.homes:
+            self._names.setdefault(node, name)
 
     def before(self) -> list[Operation]:
         """The ATen operators that eager runs."""
@@ -99,8 +100,11 @@ def kernel_source(fusion: Fusion) -> str:
     ranks = tuple(len(value.shape) for value in attention.slots.tensors) + (4,) * bool(distance_function(spec.score))
     ragged = problem.keys % (fusion.choice.schedule_tile or (plan.rows, plan.keys))[1] != 0
     staged = matrix_load(spec.score) if plan.staged_stages else None
-    source = site_source(spec, Signature(len(attention.slots.scalars), ranks), problem.itemsize == 2, ragged, staged)
-    scales = {"masked": source.masked_scale, "unmasked": source.unmasked_scale}
+    signature, head_sizes = Signature(len(attention.slots.scalars), ranks), (problem.key_size, problem.value_size)
+    source = site_source(
+        spec, Setting(signature, head_sizes, problem.itemsize == 2, ragged, staged, plan.kernel == "hopper")
+    )
+    scales = {name: source.facts[f"{name}_scale"] for name in ("masked", "unmasked")}
     notes = [f"# Generated for the {plan.kernel} kernel."]
     notes += [f"# It multiplies {name}() by {scale:.6g}." for name, scale in scales.items() if scale not in (None, 1)]
     lines = [*notes, ""] + source.text.replace("def ", "@triton.jit\ndef ").splitlines()

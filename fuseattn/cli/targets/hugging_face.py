@@ -25,6 +25,7 @@ def load(request: Request, device: str | None) -> Target:
     config = _config(request.name.removeprefix("hf:"))
     saved = config.dtype if config.dtype in (torch.float16, torch.bfloat16, torch.float32) else torch.bfloat16
     dtype = getattr(torch, request.dtype) if request.dtype else saved
+    faking: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     with blaming(f"cannot build a {config.model_type} model from this config"):
         model = _build(config, dtype, "meta")
         if device is None:
@@ -32,7 +33,7 @@ def load(request: Request, device: str | None) -> Target:
         else:
             _check_room(model, device)
             torch.manual_seed(0)
-            model, faking = _build(config, dtype, device), contextlib.nullcontext()
+            model = _build(config, dtype, device)
     with blaming(f"cannot make inputs for {type(model).__name__}"), faking, torch.device(device or "cpu"):
         inputs, shape = example_inputs(model, request, dtype)
     weights = ", random weights" if device else ""
