@@ -28,8 +28,8 @@ def build(batch=1, seq=1024, dtype=torch.float32):
 
 
 def main():
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
-    model, inputs = build()
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model, inputs = build()
     (site,) = fuseattn.explain(model, *inputs).sites
     print(f"Mask:  {site.mask}\nScore: {site.score}\n{site.tiles_skipped:.0%} of the tiles are skipped.")
 

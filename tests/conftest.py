@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from command import run  # noqa: F401  (a fixture)
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

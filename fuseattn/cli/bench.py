@@ -17,11 +17,12 @@ from ..passes import torch_private as private
 from ..passes.findings import Finding
 from ..passes.torch_private import pytree
 from ..report.copies import private_copies
-from ..report.sites import NO_ATTENTION, folded, shared_name
+from ..report.sites import NO_ATTENTION
 from ..report.words import in_seconds
 from . import terminal
 from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary
 from .failures import BadInput, blaming
+from .rows import rows_of
 from .targets import Request, Target
 from .terminal import text
 from .timing import operator_seconds, race, wall_seconds
@@ -31,7 +32,7 @@ _WARM_UP_CALLS = 2
 
 
 def print_timings(request: Request) -> None:
-    with torch.no_grad(), terminal.working(6) as steps:
+    with torch.no_grad(), terminal.working(4) as steps:
         target, findings = examine(request, default_gpu(), steps, device_at_hand())
         parts: list[RenderableType] = [text(NO_ATTENTION)]
         if findings:
@@ -92,9 +93,9 @@ def _model_seconds(target: Target, steps: terminal.Steps) -> dict[str, float]:
 
 
 def _results(findings: list[Finding], measured: list[float], model: dict[str, float]) -> Iterator[RenderableType]:
-    sites = [finding.site for finding in findings if finding.fusion]
-    if len(sites) != len(measured):
-        raise BadInput(f"one call fused {len(sites)} sites and the next {len(measured)}, so they cannot be timed")
+    fused = [finding for finding in findings if finding.fusion]
+    if len(fused) != len(measured):
+        raise BadInput(f"one call fused {len(fused)} sites and the next {len(measured)}, so they cannot be timed")
     on_gpu = device_at_hand() == "cuda"
     yield from run_summary(findings)
 
@@ -103,17 +104,14 @@ def _results(findings: list[Finding], measured: list[float], model: dict[str, fl
         ratio = f"{model['Inductor'] / model[name]:.2f}x" if "Inductor" in model else "-"
         whole.add_row(name, in_seconds(model[name]) if name in model else "out of memory", ratio)
     yield from ("", whole)
-    if not sites:
+    if not fused:
         return
 
     each = terminal.table(["Each site", "Variant", "Sites", "Measured", "Predicted", *["Ratio"] * on_gpu], words=2)
-    for row in folded(sites):
-        site, seconds = sites[row[0]], statistics.fmean(measured[n] for n in row)
-        assert site.predicted_seconds is not None
-        predicted = "<= " * site.masked_by_data + in_seconds(site.predicted_seconds)
-        ratio = f"{seconds / site.predicted_seconds:.2f}"
-        name_text = text(shared_name([sites[n] for n in row]))
-        each.add_row(name_text, site.variant, str(len(row)), in_seconds(seconds), predicted, *[ratio] * on_gpu)
+    for row in rows_of(fused):
+        seconds, predicted = statistics.fmean(measured[n] for n in row.positions), row.mean("predicted_seconds")
+        cells = str(len(row.sites)), in_seconds(seconds), row.at_most + in_seconds(predicted)
+        each.add_row(text(row.label), row.site.variant, *cells, *[f"{seconds / predicted:.2f}"] * on_gpu)
     yield from ("", each, "")
     if on_gpu:
         yield text("The whole call includes the host's time. Sites are timed in a CUDA graph.", "dim")

@@ -31,10 +31,10 @@ def default_gpu() -> Gpu:
 
 
 def examine(request: Request, gpu: Gpu, steps: Steps, device: str | None = None) -> tuple[Target, list[Finding]]:
-    """Two steps. With a device, the target is left ready to run there."""
-    steps.begin("Loading", announced=False)  # bad input shows in these two, and is to be the only line
+    """With a device, the target is left ready to run there."""
+    steps.note("Loading")
     target = load(request, device)
-    steps.begin("Tracing", announced=False)
+    steps.note("Tracing")
     with blaming(f"cannot trace {target.note or request.name}"):
         if target.exported:
             assert isinstance(target.model, torch.fx.GraphModule)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -19,49 +17,14 @@ from ..passes.findings import Finding, Fusion
 from ..report import listings
 from ..report.details import peak_flops, roofline_seconds, score_count, tiling_of
 from ..report.formulas import formula
-from ..report.sites import NO_ATTENTION, Site, absorbed_text, folded, headline, shared_name
+from ..report.sites import NO_ATTENTION, Site, absorbed_text, headline
 from ..report.tile_map import Tile, share
 from ..report.words import WIDTH, counted, in_bytes, in_flops, in_seconds, rounded
+from .rows import Row, rows_of
 from .terminal import table, text
 
 _PLAIN_OUTPUT = "weighted / row_sum"
 _Facts = dict[str, str | list[str] | None]
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """Identical layers."""
-
-    sites: list[Site]
-    fusion: Fusion | None  # of the first
-
-    @property
-    def site(self) -> Site:
-        return self.sites[0]
-
-    @property
-    def name(self) -> str:
-        return shared_name(self.sites)
-
-    @property
-    def label(self) -> str:
-        """Outside any module, only the line tells sites apart."""
-        return self.name if self.site.module or not self.site.source else PurePath(self.site.source).name
-
-    @property
-    def at_most(self) -> str:
-        return "<= " * self.site.masked_by_data
-
-    def mean(self, field: str) -> float:
-        return statistics.fmean(getattr(site, field) or 0 for site in self.sites)
-
-    def intensity(self, when: str) -> float:
-        return self.mean(f"flops_{when}") / self.mean(f"hbm_bytes_{when}")
-
-
-def rows_of(findings: Sequence[Finding]) -> list[Row]:
-    sites = [finding.site for finding in findings]
-    return [Row([sites[n] for n in row], findings[row[0]].fusion) for row in folded(sites)]
 
 
 def report_parts(findings: Sequence[Finding], gpu: Gpu, show: Sequence[str]) -> Iterator[RenderableType]:

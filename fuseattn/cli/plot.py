@@ -20,7 +20,7 @@ from ..passes.findings import Finding, Fusion
 from ..report.details import peak_flops, roofline_seconds, tiling_of
 from ..report.tile_map import Tile, Tiling, tile_map
 from ..report.words import printable
-from .layout import Row, rows_of
+from .rows import Row, rows_of
 
 _STYLE: Any = {"text.usetex": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _TILES = {

@@ -26,12 +26,12 @@ def print_report(
     request: Request, gpu: Gpu | None, show: Sequence[str], plot: Path | None, as_json: bool
 ) -> list[Site]:
     gpu = gpu or default_gpu()
-    with torch.no_grad(), terminal.working(2 + bool(plot)) as steps:
+    with torch.no_grad(), terminal.working() as steps:
         target, findings = examine(request, gpu, steps)
         if plot and any(finding.fusion for finding in findings):
             from .plot import draw
 
-            steps.begin("Drawing", announced=False)
+            steps.note("Drawing")
             with blaming(f"cannot plot to {plot}"):
                 draw(findings, gpu, plot)
         elif plot:

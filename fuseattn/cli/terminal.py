@@ -7,22 +7,24 @@ import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TextIO
+from typing import Literal, TextIO
 
 from rich import box
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
 from ..report.words import WIDTH, printable
 
+_RULED = box.Box("    \n    \n -- \n    \n -- \n -- \n    \n    \n", ascii=True)
+
 
 def _console(stream: TextIO) -> Console:
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")
-    colours = None if os.environ.get("NO_COLOR") else "auto"
-    console = Console(file=stream, color_system=colours, markup=False, emoji=False, highlight=False)  # type: ignore[arg-type]
+    colours: Literal["auto"] | None = None if os.environ.get("NO_COLOR") else "auto"
+    console = Console(file=stream, color_system=colours, markup=False, emoji=False, highlight=False)
     console.width = min(console.width, WIDTH) if stream.isatty() else WIDTH
     return console
 
@@ -40,9 +42,6 @@ def table(headings: Sequence[str], words: int = 1) -> Table:
     return Table(*columns, box=_RULED, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
 
 
-_RULED = box.Box("    \n    \n -- \n    \n -- \n -- \n    \n    \n", ascii=True)
-
-
 def show(parts: Iterable[RenderableType]) -> None:
     console = _console(sys.stdout)
     for part in parts:
@@ -53,27 +52,29 @@ def show(parts: Iterable[RenderableType]) -> None:
 
 
 class Steps:
-    """A bar on a terminal. Elsewhere, a line for each step that is `announced`."""
+    """A spinner on a terminal. Elsewhere, a line for each numbered step."""
 
     def __init__(self, progress: Progress, total: int) -> None:
         self._progress, self._total = progress, total
-        self._task = progress.add_task("", total=total)
+        self._task = progress.add_task("", total=None)
         self._begun = 0
 
-    def begin(self, step: str, announced: bool = True) -> None:
-        self._progress.update(self._task, description=step, completed=self._begun)
+    def note(self, activity: str) -> None:
+        """Only on a terminal, so that in a log bad input is the only line."""
+        self._progress.update(self._task, description=activity, refresh=True)
+
+    def begin(self, step: str) -> None:
         self._begun += 1
-        if announced and self._progress.disable:
-            print(f"[{self._begun}/{self._total}] {step}", file=sys.stderr)
+        self.note(line := f"[{self._begun}/{self._total}] {step}")
+        if self._progress.disable:
+            print(line, file=sys.stderr)
 
 
 @contextlib.contextmanager
-def working(steps: int) -> Iterator[Steps]:
+def working(steps: int = 0) -> Iterator[Steps]:
     console = _console(sys.stderr)
-    columns = SpinnerColumn("line"), TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn()
-    progress = Progress(
-        *columns, TimeElapsedColumn(), console=console, transient=True, refresh_per_second=4,
-        disable=not (sys.stderr.isatty() and console.is_interactive),
-    )  # fmt: skip
+    columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    hidden = not (sys.stderr.isatty() and console.is_interactive)
+    progress = Progress(*columns, console=console, transient=True, refresh_per_second=4, disable=hidden)
     with contextlib.redirect_stdout(sys.stderr), progress:
         yield Steps(progress, steps)

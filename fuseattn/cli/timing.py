@@ -14,7 +14,7 @@ from torch import Tensor
 from ..passes.torch_private import pytree
 
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.5, 3, 50  # for each contender
-_MOST_COPIES = 16
+_MOST_COPIED_BYTES = 2**31
 _CALLS_IN_A_GRAPH = 16
 
 
@@ -52,7 +52,8 @@ def operator_seconds(operator: Callable[..., Any], args: Sequence[Any]) -> float
     with torch.cuda.device_of(tensors[0]):
         # In a model, the other layers push a site's operands out of the L2 cache. Here, copies of them do.
         wanted = 4 * torch.cuda.get_device_properties(tensors[0].device).L2_cache_size
-        copies = min(_MOST_COPIES - 1, wanted // sum(tensor.nbytes for tensor in tensors))
+        affordable = _MOST_COPIED_BYTES // max(1, sum(tensor.untyped_storage().nbytes() for tensor in tensors))
+        copies = min(_CALLS_IN_A_GRAPH - 1, wanted // sum(tensor.nbytes for tensor in tensors), affordable)
         detached = pytree.tree_map_only(Tensor, Tensor.detach, args)
         sets = [args, *(copy.deepcopy(detached) for _ in range(copies))]  # unlike clone, it keeps every stride
         for inputs in sets:

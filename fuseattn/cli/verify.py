@@ -46,7 +46,7 @@ class Comparison:
 
 def print_errors(request: Request) -> bool:
     """Whether every output passes."""
-    with torch.no_grad(), terminal.working(5) as steps:
+    with torch.no_grad(), terminal.working(3) as steps:
         target, findings = examine(request, default_gpu(), steps, device_at_hand())
         comparisons = _compare_runs(target, request.name, steps) if findings else []
     if not findings:
@@ -64,12 +64,14 @@ def _compare_runs(target: Target, name: str, steps: terminal.Steps) -> list[Comp
     if not eager:
         raise BadInput(f"{name} returns no tensors to compare")
     steps.begin("Running in higher precision")
-    exact = _widened_outputs(target, eager)
+    narrow = _narrow_types(target, eager)
+    exact = _widened_outputs(target, eager, torch.float32 if narrow else torch.float64)
     steps.begin("Compiling with fuseattn")
     with blaming(f"{name} fails when compiled"):
         # Inductor then draws the random numbers that eager draws.
         fused = _outputs(fresh(target), lambda model: compiled(model, "fuseattn", fallback_random=True))
-    return [_compare(path, fused.get(path), want, exact.get(path)) for path, want in eager.items()]
+    slack = max((_SLACK[dtype] for dtype in narrow), default=_SLACK_OF_WIDER_TYPES)
+    return [_compare(path, fused.get(path), want, exact.get(path), slack) for path, want in eager.items()]
 
 
 def _outputs(target: Target, wrap: Callable[[Any], Any] = lambda model: model) -> Outputs:
@@ -78,12 +80,15 @@ def _outputs(target: Target, wrap: Callable[[Any], Any] = lambda model: model) -
     return {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
-def _widened_outputs(target: Target, eager: Outputs) -> Outputs:
+def _narrow_types(target: Target, outputs: Outputs) -> set[torch.dtype]:
+    weights = list(target.model.parameters()) if isinstance(target.model, torch.nn.Module) else []
+    leaves = pytree.tree_leaves((weights, target.args, target.kwargs, outputs))
+    return {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor) and leaf.dtype in _SLACK}
+
+
+def _widened_outputs(target: Target, eager: Outputs, wide: torch.dtype) -> Outputs:
     """Empty if the program fixes its own types, as an exported one may."""
     parts = [target.model, target.args, target.kwargs]
-    weights = target.model.parameters() if isinstance(target.model, torch.nn.Module) else ()
-    tensors = [x for x in (*weights, *pytree.tree_leaves(parts[1:]), *eager.values()) if isinstance(x, Tensor)]
-    wide = torch.float32 if any(tensor.dtype in _SLACK for tensor in tensors) else torch.float64
     try:
         exact = _outputs(Target(*converted_copies(parts, None, lambda dtype: torch.promote_types(dtype, wide))))
     except Exception as error:
@@ -98,7 +103,7 @@ def _identical(exact: Tensor, eager: Tensor) -> bool:
     return torch.equal(exact.nan_to_num(0, 0, 0), eager.nan_to_num(0, 0, 0).to(exact.dtype))
 
 
-def _compare(name: str, got: Tensor | None, eager: Tensor, exact: Tensor | None) -> Comparison:
+def _compare(name: str, got: Tensor | None, eager: Tensor, exact: Tensor | None, slack: float) -> Comparison:
     if got is None or (got.shape, got.dtype) != (eager.shape, eager.dtype):
         return Comparison(name, math.nan, math.nan, None, 0, "its shape or type is not eager's")
     largest, squares, fault = 0.0, [0.0] * 3, None
@@ -114,7 +119,6 @@ def _compare(name: str, got: Tensor | None, eager: Tensor, exact: Tensor | None)
         parts = (have - truth, want - truth, truth)
         squares = [total + float(x.norm()) ** 2 for total, x in zip(squares, parts, strict=True)]
     error, eagers = (math.sqrt(square / (squares[2] or 1)) for square in squares[:2])
-    slack = _SLACK.get(eager.dtype, _SLACK_OF_WIDER_TYPES)
     if exact is None:
         return Comparison(name, largest, error, None, _SLACKS_FROM_EAGER * slack, fault)
     return Comparison(name, largest, error, eagers, 2 * eagers + slack, fault)

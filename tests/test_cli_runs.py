@@ -1,0 +1,69 @@
+"""`fuseattn verify`, `fuseattn bench` and the examples, which all really run."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import factories
+from fuseattn import ops
+
+
+def numbers(out, label):
+    (line,) = (line for line in out.splitlines() if line.startswith(f"{label} "))
+    return [float(number) for number in re.findall(r"\d\.\de[-+]\d+", line)]
+
+
+def test_verify(run):
+    result = run("verify models.py:small --dtype float16")
+    assert result.status == 0 and "fused 1 of 1" in result.out and result.out.endswith("Matches eager.\n")
+    _, error, eagers, limit = numbers(result.out, "output")
+    assert 1e-5 < error < limit and 1e-5 < eagers < 1e-2
+    assert "[3/3] Compiling with fuseattn" in result.err
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_verify_finds_a_wrong_kernel(run, monkeypatch, factor):
+    def wrong(call, right=ops.run_attention):
+        right(call)
+        call.out.mul_(factor)
+
+    monkeypatch.setattr(ops, "run_attention", wrong)
+    result = run("verify models.py:small --dtype float16")
+    assert result.status == 1 and "FAIL" in result.out and result.out.endswith("Does not match eager.\n")
+
+
+def test_verify_a_program_that_fixes_its_types(run):
+    class Cast(factories.Causal):
+        def forward(self, q, k, v):
+            return super().forward(q.to(torch.float32), k, v)
+
+    torch.export.save(torch.export.export(Cast(), (), factories.small()[1]), "cast.pt2")
+    result = run("verify cast.pt2")
+    assert result.status == 0 and "warning: it does not run in torch.float64" in result.err
+    assert len(numbers(result.out, "output")) == 3 and "the relative distance from eager" in result.out
+
+
+def test_bench(run):
+    result = run("bench models.py:small")
+    assert result.status == 0 and "[4/4] Timing the model" in result.err
+    time = r" +[1-9][\d.]* [um]?s"
+    for line in (rf"Inductor{time} +1\.00x", rf"fuseattn{time} +[\d.]+x", rf"models.py:\d+ +\w+ +1{time}{time}"):
+        assert re.search(f"(?m)^{line}", result.out), result.out
+
+
+@pytest.mark.parametrize("command", ["verify", "bench"])
+def test_without_attention_nothing_is_compiled(run, command):
+    result = run(f"{command} models.py:no_attention")
+    assert (result.status, result.err) == (0, "") and "found no attention" in result.out
+
+
+@pytest.mark.parametrize("name", ["custom_mask", "exported", "hugging_face"])
+def test_an_example(capsys, monkeypatch, name):
+    if name == "hugging_face":
+        pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    importlib.import_module(name).main()
+    assert capsys.readouterr().out.endswith("Matches eager.\n")
