@@ -11,6 +11,7 @@ from expecttest import assert_expected_inline
 
 import factories
 from command import TINY_LLAMA, write_config
+from fuseattn.cost.gpus import GPUS
 
 
 def errors(run, *lines):
@@ -19,7 +20,7 @@ def errors(run, *lines):
         result = run(line)
         assert (result.status, result.out, result.err.count("\n")) == (2, "", 1), result
         transcript.append(f"$ {line}\n" + re.sub(r"(torch|transformers) \d\S+", r"\1 VERSION", result.err))
-    return "".join(transcript)
+    return "".join(transcript).replace(", ".join(GPUS), "GPUS")
 
 
 def test_flags(run):
@@ -33,7 +34,7 @@ error: --seq must be at least 1, not 0
 $ report models.py:head --batch -1
 error: --batch must be at least 1, not -1
 $ report models.py:head --gpu H300
-error: unknown GPU 'H300'; choose from A100, H100, H200, B200, L4, RTX 4090
+error: unknown GPU 'H300'; choose from GPUS
 $ report models.py:head --dtype int8
 error: unknown dtype 'int8'; choose from float16, bfloat16, float32
 $ report models.py:head --json --show graph

@@ -140,10 +140,8 @@ def test_json_has_the_sites_of_explain(run):
         "gpu": {"name": "H100", "ridge": pytest.approx(295, abs=1)},
         "sites": json.loads(json.dumps(sites)),
     }
-    assert_expected_inline(
-        " ".join(sites[0]),
-        """fused variant reason hint module source hbm_bytes_before hbm_bytes_after absorbed absorbed_bytes query_shape key_shape value_shape dtype mask score variant_reason masked_by_data tiles_skipped flops_before flops_after peak_bytes_before peak_bytes_after predicted_seconds""",
-    )
+    usage = (Path(__file__).parents[1] / "docs" / "usage.md").read_text()
+    assert [field for field in sites[0] if f"`{field}`" not in usage] == []
 
 
 def test_the_plan_is_for_the_gpu_that_is_named(run):

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from ..failures import BadInput
 from . import Request
 
+_CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
 _DEFAULT_LENGTH = 2048
 _DEFAULT_IMAGE_SIZE = 224
 
@@ -19,10 +21,11 @@ def example_inputs(model: Any, request: Request, dtype: torch.dtype) -> tuple[di
     """The keyword inputs, and their sizes in words."""
     config, batch, name = model.config, request.batch or 1, type(model).__name__
     takes = inspect.signature(model.forward).parameters
+    cache_name = next((each for each in _CACHE_NAMES if each in takes), None)
     names = [model.main_input_name]
     if hasattr(config, "vision_config") and "input_ids" in takes:
         # A language model can do without an image, but a pair of encoders cannot.
-        names = ["input_ids"] if "past_key_values" in takes else ["input_ids", "pixel_values"]
+        names = ["input_ids"] if cache_name else ["input_ids", "pixel_values"]
     if "decoder_input_ids" in takes and config.is_encoder_decoder:
         names.append("decoder_input_ids")
     limit = _positions(config)
@@ -34,9 +37,9 @@ def example_inputs(model: Any, request: Request, dtype: torch.dtype) -> tuple[di
         raise BadInput(f"--seq cannot apply: the config sets the size of {name}'s {names[0]}")
     if not request.decode:
         return inputs, f"batch {batch}" + f", {length} tokens{beyond}" * has_length
-    if "past_key_values" not in takes or not names[-1].endswith("_ids"):
+    if cache_name is None or not names[-1].endswith("_ids"):
         raise BadInput(f"--decode cannot apply: {name} keeps no cache of keys")
-    return _next_step(model, inputs, names[-1]), f"batch {batch}, decoding token {length}{beyond}"
+    return _next_step(model, inputs, names[-1], cache_name), f"batch {batch}, decoding token {length}{beyond}"
 
 
 def _positions(config: Any) -> int | None:
@@ -65,15 +68,15 @@ def _input(name: str, config: Any, batch: int, length: int, dtype: torch.dtype) 
     raise BadInput(f"cannot make {name} for a {config.model_type} model; pass its inputs from a factory")
 
 
-def _next_step(model: Any, inputs: dict[str, Any], growing: str) -> dict[str, Any]:
+def _next_step(model: Any, inputs: dict[str, Any], growing: str, cache_name: str) -> dict[str, Any]:
     """Runs all tokens but the last, since only the model knows the form of its cache."""
     tokens = inputs[growing]
     step = {growing: tokens[:, -1:].clone(), "use_cache": True}
     if tokens.shape[1] == 1:
         return inputs | step
-    earlier = model(**inputs | {growing: tokens[:, :-1]}, use_cache=True)
-    if (cache := earlier.get("past_key_values")) is None:
+    earlier = model(**inputs | {growing: tokens[:, :-1]}, use_cache=True, return_dict=True)
+    if (cache := next((value for value in earlier.values() if isinstance(value, Cache)), None)) is None:
         raise BadInput(f"--decode cannot apply: {type(model).__name__} keeps no cache of keys")
     if growing == "decoder_input_ids":
         step["encoder_outputs"] = (earlier.encoder_last_hidden_state,)
-    return step | {"past_key_values": cache}
+    return step | {cache_name: cache}
