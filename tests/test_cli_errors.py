@@ -19,7 +19,7 @@ def errors(run, *lines):
     for line in lines:
         result = run(line)
         assert (result.status, result.out, result.err.count("\n")) == (2, "", 1), result
-        transcript.append(f"$ {line}\n" + re.sub(r"(torch|transformers) \d\S+", r"\1 VERSION", result.err))
+        transcript.append(f"$ {line}\n" + re.sub(r"(torch|transformers) \d[\w.+]+", r"\1 VERSION", result.err))
     return "".join(transcript).replace(", ".join(GPUS), "GPUS")
 
 
@@ -142,7 +142,7 @@ error: no config.json in .
 $ report hf:model
 error: the config of model names no model_type
 $ report hf:model
-error: unknown model type 'lama' for transformers VERSION
+error: unknown model type 'lama' for transformers VERSION; did you mean 'llama'?
 $ report hf:model
 error: model type 'mine' needs remote code, which hf: never runs; build it in a factory
 $ report hf:model --seq 8

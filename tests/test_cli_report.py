@@ -192,7 +192,8 @@ def test_colour_follows_the_environment(run, monkeypatch):
 
 
 def test_what_a_factory_prints_stays_out_of_the_json(run):
-    result = run("report models.py:small --json --dtype bfloat16")
+    Path("MODELS.PY").write_text(Path("models.py").read_text(), "utf-8-sig", newline="\r\n")
+    result = run("report MODELS.PY:small --json --dtype bfloat16")
     assert result.err == "building\n"
     assert json.loads(result.out)["sites"][0]["dtype"] == "bfloat16"
 

@@ -41,7 +41,7 @@ def load(request: Request, device: str | None) -> Target:
         from .hugging_face import load
     elif request.name.lower().endswith(".pt2"):
         from .archive import load
-    elif request.name.endswith(".py"):
+    elif request.name.lower().endswith(".py"):
         raise BadInput(f"name the function that builds the model, as in {request.name}:factory")
     elif ":" in request.name:
         from .factory import load

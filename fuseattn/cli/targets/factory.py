@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,8 @@ from . import Request, Target
 
 def load(request: Request, device: str | None) -> Target:
     where, _, name = request.name.rpartition(":")
-    module = _run_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
+    is_file = where.lower().endswith(".py") or len(Path(where).parts) > 1
+    module = _run_file(Path(where).expanduser()) if is_file else _import(where)
     try:
         factory = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -55,7 +57,7 @@ def _run_file(path: Path) -> ModuleType:
     name = path.stem.replace(".", "_")
     while name in sys.modules:
         name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     with blaming(f"cannot import {path.name}"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import json
 import os
 import tempfile
@@ -66,7 +67,9 @@ def _config(name: str) -> Any:
     if kind not in transformers.CONFIG_MAPPING:
         if "auto_map" in fields:
             raise BadInput(f"model type '{kind}' needs remote code, which hf: never runs; build it in a factory")
-        raise BadInput(f"unknown model type '{kind}' for transformers {transformers.__version__}")
+        close = difflib.get_close_matches(kind.lower(), transformers.CONFIG_MAPPING.keys(), n=1, cutoff=0.8)
+        guess = f"; did you mean '{close[0]}'?" if close else ""
+        raise BadInput(f"unknown model type '{kind}' for transformers {transformers.__version__}{guess}")
     with tempfile.TemporaryDirectory() as folder, blaming(f"{label} is no valid {kind} config"):
         (Path(folder) / "config.json").write_text(json.dumps(fields))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -76,8 +79,9 @@ def _build(config: Any, dtype: torch.dtype, device: str) -> Any:
     """A task's head holds no attention and may read its inputs' values, so only a model that generates keeps it."""
     named: Any = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     exists = getattr(named, "config_class", None) is type(config)
-    # The experts' default implementations read the router's choices on the host, or need a GPU.
-    settings = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "batched_mm"}
+    # Batched experts can always be traced without weights, but a real run would copy an expert for each token.
+    experts = "batched_mm" if device == "meta" else None
+    settings = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": experts}
     with torch.device(device):
         if exists and (named.can_generate() or type(config) not in transformers.MODEL_MAPPING):
             return named._from_config(config, **settings).eval()
