@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...cost.candidates import HOPPER_REGISTERS
 from ...cost.gpus import Gpu
 from ...cost.problem import Plan, ceil_div, head_chunks
 from ...ir.expr import TRUE, find
 from ...ir.masks import find_mask
 from ...ir.scores import matrix_load
+from ...ir.tiles import key_ranges
 from ..call import Call
 from ..generated import constants
 from ..launch import Launch, SiteArguments, schedule_argument, walk_constants, with_strides
@@ -41,18 +43,17 @@ class Tiles:
     stages: int
     q_stages: int
     staged_stages: int  # zero where no bias or mask comes by TMA
-    any_masked: bool
+    registers: int
+    loader_registers: int
+    overlap: str
     overlap_items: bool
+    take_turns: bool  # whether the warpgroups start their matmuls in a fixed order
+    any_masked: bool
+    any_full: bool
+    lazy: bool
+    lazy_masked: bool
     batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
-    stale: int = 0
-    poly: int = 0
-    nosum: bool = False
-    norescale: bool = False
-    baton: bool = True
-
-
-EXPERIMENT: dict = {}
 
 
 class _Descriptors:
@@ -83,34 +84,48 @@ class _Descriptors:
         return [*descriptors, None][:2]
 
 
-def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
-    batch, heads, group, queries, key_size = like.q.shape
-    keys, value_size = like.v.shape[3:]
-    owners, query_tiles = batch * heads * group, ceil_div(queries, plan.rows)
-    items = owners * query_tiles
-    masked = find_mask(like.spec.score).full is not TRUE
+def _tiles(like: Call, plan: Plan, several_rounds: bool) -> Tiles:
+    mask = find_mask(like.spec.score)
+    masked, (full_start, full_stop) = mask.full is not TRUE, key_ranges(mask).full
     loads = find(like.spec.score, lambda expr: expr.op == "load")
     walk = walk_constants(like, plan)
-    tiles = Tiles(
+    # A row's first visible key takes the slow path unless it lies in the first tile, as a square tile's diagonal does.
+    settles_at_once = plan.rows <= plan.keys or "query" not in mask.keep.reads
+    return Tiles(
         *walk,
-        key_size,
-        value_size,
+        like.k.shape[4],
+        like.v.shape[4],
         plan.warps // 4,
         plan.stages,
         plan.q_stages,
         plan.staged_stages,
+        *HOPPER_REGISTERS[plan.warps // 4, plan.resident],
+        plan.overlap,
+        plan.overlap_items,
+        take_turns=plan.resident == 1,
         any_masked=masked or walk[2],
-        overlap_items=plan.warps == 8 and value_size <= 128 and plan.q_stages > 1,
+        any_full=like.schedule is not None or full_start is not full_stop,
+        lazy=plan.lazy,
+        lazy_masked=plan.lazy and "load" in mask.keep.reads and settles_at_once,
         batch_innermost=any({"head", "query", "key"} <= load.reads and "batch" not in load.reads for load in loads),
-        claim_work=masked and items > gpu.multiprocessors,
-        **EXPERIMENT,
+        claim_work=masked and several_rounds,
     )
-    cached_heads = max(1, gpu.l2_bytes * 2 // 5 // (2 * keys * (key_size + value_size)))
-    section = min(owners, cached_heads * group) if masked else 1
-    last_section = owners // section - 1
-    order = (items, heads, group, query_tiles, section, last_section, owners - last_section * section)
 
-    key_chunks, value_chunks = head_chunks(key_size), head_chunks(value_size)
+
+def _order(like: Call, query_tiles: int, gpu: Gpu) -> tuple[int, ...]:
+    """For the loader's `_item`. Where tiles of queries differ in their work, the last heads are taken together."""
+    batch, heads, group = like.q.shape[:3]
+    owners = batch * heads * group
+    cached_heads = max(1, gpu.l2_bytes * 2 // 5 // (2 * like.k.shape[3] * (like.k.shape[4] + like.v.shape[4])))
+    together = min(owners, cached_heads * group) if "query" in find_mask(like.spec.score).keep.reads else 1
+    return owners * query_tiles, heads, group, query_tiles, owners - together, together
+
+
+def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
+    order = _order(like, ceil_div(like.q.shape[3], plan.rows), gpu)
+    programs = min(order[0], gpu.multiprocessors * plan.resident)
+    tiles = _tiles(like, plan, several_rounds=order[0] > programs)
+    key_chunks, value_chunks = head_chunks(tiles.key_size), head_chunks(tiles.value_size)
     q = None if like.spec.operands[0] else _Descriptors(like.q, _WARPGROUP_ROWS, key_chunks)
     k, v = _Descriptors(like.k, plan.keys, key_chunks), _Descriptors(like.v, plan.keys, value_chunks)
     out = _Descriptors(like.out, _WARPGROUP_ROWS, (min(chunk, plan.store_columns) for chunk in value_chunks))
@@ -119,9 +134,9 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     fixed = (site.functions, constants(tiles))
     attend = Launcher(
         fuseattn_hopper_prefill,
-        min(items, gpu.multiprocessors),
+        programs,
         num_warps=4,
-        maxnreg=168 if tiles.warpgroups == 2 else 128,
+        maxnreg=(tiles.warpgroups * tiles.registers + tiles.loader_registers) // (tiles.warpgroups + 1),
         launch_pdl=tiles.claim_work,
     )
 
