@@ -114,3 +114,10 @@ def test_eager_runs_sdpa_as_one_kernel():
     q, k, v = qkv(2048)
     site = site_of(lambda *args: F.scaled_dot_product_attention(*args), q, k, v)
     assert (site.hbm_bytes_before, site.peak_bytes_before, site.absorbed) == (4 * q.nbytes, q.nbytes, ())
+
+
+def test_a_fault_in_the_details_leaves_the_site_fused(monkeypatch):
+    monkeypatch.setattr("fuseattn.report.details.formula", None)
+    with pytest.warns(fuseattn.FallbackWarning, match="without its details"):
+        site = site_of(masked(MASKS["causal"]), *qkv())
+    assert site.fused and site.mask is None

@@ -7,17 +7,26 @@ from dataclasses import replace
 
 from ..cost.problem import ceil_div
 from ..cost.roofline import choose, estimate
+from ..errors import warn_of_fallback
 from ..ir.expr import TRUE, find
 from ..ir.masks import find_mask, without_mask
 from ..ir.spec import VARIANTS
 from ..passes.findings import Finding, Fusion
 from .formulas import formula
+from .sites import Site
 from .tile_map import Tile, Tiling, share
 
 
 def detailed(finding: Finding) -> Finding:
-    if (fusion := finding.fusion) is None:
+    """A fault here must not cost `fuse` its graph."""
+    try:
+        return replace(finding, site=_with_details(finding.site, finding.fusion)) if finding.fusion else finding
+    except Exception as error:
+        warn_of_fallback("a fused site is reported without its details", error)
         return finding
+
+
+def _with_details(site: Site, fusion: Fusion) -> Site:
     problem, score = fusion.problem, fusion.attention.spec.score
     mask = find_mask(score)
     tiling = tiling_of(fusion)
@@ -29,11 +38,11 @@ def detailed(finding: Finding) -> Finding:
     if problem.masked_by_data or tiling.scheduled:  # the choice rests on a guess at the density that is now known
         known = replace(problem, masked_by_data=False, density=1 - skipped)
         seconds = estimate(fusion.estimate.plan, known, fusion.gpu).seconds
-    limit = _limit(fusion, flops_after, finding.site.hbm_bytes_after, seconds)
+    limit = _limit(fusion, flops_after, site.hbm_bytes_after, seconds)
     biases = {fusion.attention.slots.tensors[load.value] for load in find(score, lambda expr: expr.op == "load")}
     in_both = sum(fusion.traffic.stored_bytes(bias) for bias in biases if not bias.memory.external)
-    site = replace(
-        finding.site,
+    return replace(
+        site,
         query_shape=(problem.heads * problem.group, problem.queries, problem.key_size),
         key_shape=(problem.heads, problem.keys, problem.key_size),
         value_shape=(problem.heads, problem.keys, problem.value_size),
@@ -50,7 +59,6 @@ def detailed(finding: Finding) -> Finding:
         peak_bytes_after=in_both + _allocated(fusion, tiling),
         predicted_seconds=seconds,
     )
-    return replace(finding, site=site)
 
 
 def score_count(fusion: Fusion) -> int:
