@@ -59,6 +59,19 @@ def fake_twin(tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, FakeTensor) else mode.from_tensor(tensor, static_shapes=True)
 
 
+def swap_in_fakes(model: torch.nn.Module) -> FakeTensorMode:
+    """Gives a model on the meta device CPU tensors that hold no memory, since some operators refuse `meta`."""
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        for module in model.modules():
+            for store in (module._parameters, module._buffers, vars(module)):
+                for name, tensor in store.items():
+                    if isinstance(tensor, Tensor):
+                        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                        is_weight = isinstance(tensor, torch.nn.Parameter)
+                        store[name] = torch.nn.Parameter(fake, False) if is_weight else fake  # type: ignore[assignment]
+    return mode
+
+
 def guards_are_checked() -> bool:
     """Whether Dynamo is compiling, and will compile again when an assumption about a size fails."""
     return torch._guards.TracingContext.try_get() is not None
@@ -202,6 +215,19 @@ def is_compiler_signal(error: BaseException) -> bool:
     from torch._dynamo import exc
 
     return isinstance(error, (exc.RestartAnalysis, exc.SkipFrame))
+
+
+@contextlib.contextmanager
+def stopped_by(signal: type[Exception]) -> Iterator[None]:
+    """Lets a backend end a compiled call by raising `signal`. Dynamo's own failures are raised too."""
+    from torch._dynamo import config, exc
+
+    try:
+        with config.patch(suppress_errors=False):
+            yield
+    except exc.BackendCompilerFailed as error:
+        if not isinstance(error.inner_exception, signal):
+            raise
 
 
 def frame_being_compiled() -> types.CodeType:
