@@ -74,7 +74,8 @@ def _row_work(row: Expr | None, size: int) -> RowWork | None:
     varying = [expr for expr in walk(*parts or [row]) if expr.args and expr.reads & {"feature", "weighted"}]
     operations = sum(_cost(expr) for expr in varying if expr.dtype.is_float or not parts)
     loaded = sum(TORCH_DTYPES[expr.dtype].itemsize for expr in varying if expr.op == "load")
-    return RowWork(*(ceil_div(total, len(parts or [row])) for total in (operations, loaded)), scattered=not parts)
+    count = len(parts or [row])
+    return RowWork(ceil_div(operations, count), ceil_div(loaded, count), scattered=not parts)
 
 
 def _density(spec: Spec, queries: int, keys: int, scalars: Sequence[int]) -> float:

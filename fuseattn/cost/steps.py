@@ -10,32 +10,14 @@ from .problem import Plan, Problem, RowWork, head_chunks, power_of_two
 
 MEMORY_LATENCY = 0.7e-6
 L2_SPEEDUP = 1.8  # over HBM
-C = {
-    "exact": 36.17,
-    "lazy": 24.27,
-    "op": 9.57,
-    "load": 9.56,
-    "fixed": 1442.0,
-    "exposed": 0.84,
-    "exposed2": 0.3,
-    "eff": 0.87,
-    "share": 0.49,
-    "fshare": 0.41,
-    "item": 2.0,
-    "item2": 1.8,
-    "edge": 2.57,
-    "masked": 66.42,
-    "first": 0.0,
-    "p": 4.45,
-    "none": 1.66,
-    "pw": 1.29,
-    "two": 0.61,
-}
+_ATTAINED_FLOPS = 0.81  # at the clock that the power limit then leaves
+_LAZY_FLOPS, _EXACT_FLOPS, _MASKED_FLOPS = 19, 36, 99  # that a warpgroup's softmax takes the time of, for each score
+_EXPOSED = {"softmax": 0.55, "first": 1.3, "none": 1.8}  # how much of its matmuls' time a warpgroup waits, by overlap
 
 
 def step_seconds(plan: Plan, problem: Problem, gpu: Gpu) -> float:
     if plan.kernel == "hopper":
-        return _hopper_step(plan, problem, gpu) * gpu.multiprocessors
+        return _hopper_step(plan, problem, gpu)
     scores = plan.rows * plan.keys
     width = power_of_two(problem.key_size) + power_of_two(problem.value_size)
     rate = gpu.half_flops * 0.575 if problem.itemsize == 2 else gpu.single_flops * 0.31
@@ -51,51 +33,30 @@ def _hopper_step(plan: Plan, problem: Problem, gpu: Gpu, masked: bool = False) -
     """The warpgroups share the tensor cores and the ordinary ones, and each must also get through its own chain."""
     scores = 64 * plan.keys
     width = sum(head_chunks(problem.key_size)) + sum(head_chunks(problem.value_size))
-    matmuls = 2 * scores * width / (gpu.half_flops * C["eff"])
-    direct_loads = problem.score_loads - bool(plan.staged_stages)
-    flops = (
-        (C["masked"] if masked else C["lazy"] if plan.lazy else C["exact"])
-        + C["op"] * problem.score_operations
-        + C["load"] * problem.score_loads
-        + 8 * direct_loads
-    )
-    softmax, fixed = scores * flops / gpu.single_flops, 64 * C["fixed"] / gpu.single_flops
-    chain = (
-        softmax
-        + fixed
-        + matmuls
-        * (C["exposed2"] if plan.overlap == "softmax" else C["exposed"] if plan.overlap == "first" else C["none"])
-    )
+    matmuls = 2 * scores * width / (gpu.half_flops * _ATTAINED_FLOPS)
+    matmuls *= 1.06 if plan.keys < 128 else 1  # shared memory can barely feed so narrow a product
+    flops: float = _MASKED_FLOPS if masked else _LAZY_FLOPS if plan.lazy else _EXACT_FLOPS
+    flops += 10.5 * problem.score_operations + 20 * problem.score_loads - 8 * bool(plan.staged_stages)
+    others = (scores * flops + 64 * 1500) / gpu.single_flops
     warpgroups = plan.warps // 4 * plan.resident
-    shared = warpgroups * (softmax * C["share"] + fixed * C["fshare"])
-    return _overlapped(C["p"], chain, warpgroups * matmuls, shared) / plan.resident
+    chain = others + matmuls * _EXPOSED[plan.overlap]
+    return _overlapped(6, chain, warpgroups * matmuls, warpgroups * others * 0.48) * gpu.multiprocessors / plan.resident
+
+
+def _masked_steps(plan: Plan, problem: Problem) -> float:
+    """For each tile of queries. A first step, which must find the maxima, counts as a part of one."""
+    if problem.density < 1:
+        return plan.rows / plan.keys + (plan.rows % plan.keys > 0)
+    return 1 if problem.keys % plan.keys or problem.masked_by_data else 0.25
 
 
 def item_seconds(plan: Plan, problem: Problem, gpu: Gpu) -> float:
-    """To start on a tile of queries and to store its result."""
-    if plan.kernel != "hopper":
-        seconds = step_seconds(plan, problem, gpu)
-    else:
-        edges = (
-            (plan.rows / plan.keys + C["edge"] * (plan.rows % plan.keys > 0))
-            if problem.density < 1
-            else 1
-            if problem.keys % plan.keys
-            else C["first"]
-        )
-        seconds = (
-            (C["item2"] if plan.overlap_items else C["item"])
-            * 1e-6
-            * (problem.value_size / 128) ** C.get("pw", 0.5)
-            * plan.rows
-            / 128
-            * (C.get("two", 1) if plan.resident == 2 else 1)
-        )
-        seconds += (
-            edges
-            * (_hopper_step(plan, problem, gpu, masked=True) - _hopper_step(plan, problem, gpu))
-            * gpu.multiprocessors
-        )
+    """What a tile of queries takes beyond its steps: to start, to apply its mask and to store its result."""
+    seconds = step_seconds(plan, problem, gpu)
+    if plan.kernel == "hopper":
+        seconds = _masked_steps(plan, problem) * (_hopper_step(plan, problem, gpu, masked=True) - seconds)
+        seconds += 20 * plan.rows * problem.value_size * gpu.multiprocessors / gpu.single_flops / plan.resident
+        seconds += MEMORY_LATENCY / 2 if plan.q_stages == 1 else 0
     for work, size in ((problem.on_queries, problem.key_size), (problem.on_result, problem.value_size)):
         seconds += _row_seconds(work, plan.rows * size, gpu) + MEMORY_LATENCY / 2 / plan.resident if work else 0
     return seconds

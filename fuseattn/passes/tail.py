@@ -31,7 +31,7 @@ def longer_tails(result: Value, before: Step | None) -> list[list[Value]]:
     They end `before` the next attention, so that sites are still replaced in the order in which they run.
     """
     chain: list[Value] = []
-    tails = []
+    tails: list[list[Value]] = []
     value = result
     while len(chain) < _MAX_LENGTH and (user := _only_user(value)) and (not before or user.step.number < before.number):
         if not (_moves(user, value) or _computes(user, value)):
