@@ -17,7 +17,7 @@ Extras = dict[str, Tensor]
 @dataclass(frozen=True)
 class Workload:
     name: str
-    group: str  # standard, variant or decode
+    group: str  # standard, variant, decode, or untuned for shapes that no tuning has seen
     batch: int
     heads: int
     kv_heads: int
@@ -57,6 +57,12 @@ class Workload:
         v = normal(b, self.kv_heads, n, self.dim_v or self.dim)
         return normal(b, h, self.n_q, self.dim), normal(b, self.kv_heads, n, self.dim), v, x
 
+    def input_sets(self) -> list[tuple[Tensor, Tensor, Tensor, Extras]]:
+        """Enough to exceed the L2 cache together. They share their extras."""
+        *operands, extras = first = self.inputs()
+        more = min(15, 400_000_000 // sum(t.nbytes for t in operands)) if self.n_q <= 32 else 1
+        return [first, *((*self.inputs()[:3], extras) for _ in range(more))]
+
     def visible(self, x: Extras) -> Callable[..., Tensor] | None:
         """The mask as a function of (batch, head, query, key) indices, or None where every key is visible."""
         shift = self.n_kv - self.n_q
@@ -70,6 +76,9 @@ class Workload:
             "alibi": causal,
             "window": lambda b, h, i, j: (i >= j) & (i - j < 1024),
             "sinks": lambda b, h, i, j: (i >= j) & (i - j < 128),
+            "prefix": lambda b, h, i, j: (i >= j) | (j < 300),
+            "local": lambda b, h, i, j: (i - j).abs() <= 64,
+            "blocks": lambda b, h, i, j: i // 200 >= j // 200,
             "documents": lambda b, h, i, j: (i >= j) & (x["doc"][b, i] == x["doc"][b, j]),
             "padding": lambda b, h, i, j: x["valid"][b, j],
             "mask_tensor": lambda b, h, i, j: x["mask"][b, 0, i, j] == 0,
@@ -126,7 +135,7 @@ class Workload:
         visible = self.visible(x)
         if self.form == "padding":
             visible = lambda b, h, i, j: j < x["length"][b]  # noqa: E731
-        elif visible is None and self.group == "decode":
+        elif visible is None and self.n_q <= 32:
             visible = noop_mask  # without a block mask, FlexAttention does not split the keys
         blocks = visible and create_block_mask(visible, self.batch, None, self.n_q, self.n_kv)
 
@@ -171,4 +180,14 @@ WORKLOADS = [
     Workload("decode-mqa-16k", "decode", 8, 32, 1, 1, 16384, 128),
     Workload("decode-static-cache", "decode", 8, 32, 8, 1, 32768, 128, "static_cache"),
     Workload("decode-4-tokens", "decode", 4, 32, 8, 4, 16384, 128, "causal"),
+    Workload("cross-77", "untuned", 16, 8, 8, 4096, 77, 40),
+    Workload("dense-d72-1k", "untuned", 16, 16, 16, 1024, 1024, 72),
+    Workload("dense-1500", "untuned", 8, 20, 20, 1500, 1500, 64),
+    Workload("causal-d96-3000", "untuned", 3, 24, 24, 3000, 3000, 96, "causal"),
+    Workload("chunk-512-of-8k", "untuned", 4, 28, 4, 512, 8192, 128, "causal"),
+    Workload("prefix-1800", "untuned", 6, 8, 1, 1800, 1800, 256, "prefix"),
+    Workload("local-4k", "untuned", 8, 12, 12, 4096, 4096, 64, "local"),
+    Workload("blocks-3k", "untuned", 2, 24, 24, 3072, 3072, 128, "blocks"),
+    Workload("bias-144", "untuned", 512, 6, 6, 144, 144, 32, "bias"),
+    Workload("decode-d64-2500", "untuned", 48, 14, 2, 1, 2500, 64),
 ]

@@ -41,8 +41,8 @@ def kernels_of(program, args, gpu):
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", Driver(gpu)))
         stack.enter_context(mock.patch.object(triton.JITFunction, "run", only_compile))
         stack.enter_context(mock.patch.multiple(dispatch, _prepared={}, _broken=set()))
-        for module in (dispatch, fusion):
-            stack.enter_context(mock.patch.multiple(module, runs_kernels=lambda _: True, gpu_of=lambda _: gpu))
+        stack.enter_context(mock.patch.multiple(dispatch, runs_kernels=lambda _: True, gpu_of=lambda _: gpu))
+        stack.enter_context(mock.patch.object(fusion, "_AT_HAND", fusion.planning_for(gpu)))
         torch.compile(program, backend=Recording(), dynamic=False)(*args)
     return built
 

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
 
-from forms import FORMS
+from forms import FORMS, attend, rotary_tables, rotated
 from fuseattn.cost.gpus import GPUS
 from support import forcing
 
@@ -31,6 +32,7 @@ def compiled(form, gpu, queries, keys, size, value_size=None, dtype=torch.bfloat
         ("causal", 256, 256),
         ("padded_with_lowest", 128, 128),
         ("bias", 64, 64),
+        ("window", 64, 64),
     ],
 )
 def test_hopper_neither_spills_nor_serialises_its_matmuls(form, size, value_size):
@@ -49,6 +51,30 @@ def test_the_softmax_runs_while_a_matmul_is_in_flight():
     waits = [n for n, line in enumerate(code) if line.startswith("WARPGROUP.DEPBAR")]
     overlapped = [code[start:stop] for start, stop in itertools.pairwise(waits) if code[start].endswith("0x1")]
     assert overlapped and all(sum("MUFU.EX2" in line for line in lines) >= 64 for lines in overlapped)
+
+
+@pytest.mark.parametrize("form, size", [("causal", 128), ("bias", 64)])
+def test_a_warp_that_seeks_new_maxima_waits_for_no_other(form, size):
+    """Warps take that branch alone, so a barrier in it would hang."""
+    code = cross.instructions(compiled(form, "H100", 3072, 3072, size)[-1])
+    skipped = [code[n : int(line.split()[-1], 16) // 16] for n, line in enumerate(code) if re.search(r"\bBRA\b", line)]
+    slow_paths = [
+        lines
+        for lines in skipped
+        if sum("MUFU.EX2" in line for line in lines) >= 32 and not any("HGMMA" in line for line in lines)
+    ]
+    assert len(slow_paths) >= 2 and not any(line.startswith("BAR") for lines in slow_paths for line in lines)
+
+
+def test_rotary_queries_and_a_gate_are_loaded_in_wide_pieces():
+    def program(q, k, v, cos, sin, gate):
+        return attend(rotated(q, cos, sin), k, v) * gate.sigmoid()
+
+    q, k, v, gate = (torch.empty(2, 16, 3072, 128, dtype=torch.bfloat16) for _ in range(4))
+    (kernel,) = cross.kernels_of(program, (q, k, v, *rotary_tables(q), gate), GPUS["H100"])
+    loads = [line for line in cross.instructions(kernel) if "LDG" in line and "UTMA" not in line]
+    assert kernel.name == "fuseattn_hopper_prefill"
+    assert any(".128" in line for line in loads) and not any(".U16" in line for line in loads)
 
 
 @pytest.mark.parametrize("gpu", ["A100", "L4", "B200"])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fuseattn.ir.build import all_of, any_of, apply, negate, where
 from fuseattn.ir.dtypes import DType
 from fuseattn.ir.evaluate import Captured, evaluate
-from fuseattn.ir.expr import SCORE, index, load
+from fuseattn.ir.expr import SCORE, const, index, load
 from fuseattn.ir.masks import find_mask, without_mask
 from fuseattn.ir.scores import distance_function, separate_distances, split_scale
 from fuseattn.ir.tiles import RowBounds, key_ranges
@@ -110,6 +110,11 @@ def test_rows_that_hide_every_key_behind_a_number_visit_them_all():
 )
 def test_a_mild_mask_skips_nothing(score):
     assert spans(score(apply("le", KEY, QUERY)), (8, 15))[0] == (0, KEYS)
+
+
+def test_the_constant_that_torch_gives_cudnn_for_a_boolean_mask_hides():
+    visible = apply("le", index("key"), index("query"))
+    assert find_mask(apply("add", SCORE, where(visible, 0.0, const(-65504.0, DType.BFLOAT16)))).keep is visible
 
 
 def test_a_scale_joins_the_exponent_only_where_no_finite_mask_can_be():

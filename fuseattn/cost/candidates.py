@@ -73,14 +73,18 @@ def _needed_registers(plan: Plan, value_size: int) -> int:
     return sum(head_chunks(value_size)) // 2 + plan.keys // 2 + weights * plan.keys // 4 + 28
 
 
+def _is_crowded(plan: Plan, value_size: int) -> bool:
+    return _needed_registers(plan, value_size) >= 220
+
+
 def hopper_registers(plan: Plan, value_size: int) -> tuple[int, int]:
     """Of a computing thread, and of a loading one. The loader gives some up where the others would else spill."""
     computing, loading = _HOPPER_REGISTERS[plan.warps // 4, plan.resident]
-    return (240, 24) if computing == 232 and _needed_registers(plan, value_size) >= 220 else (computing, loading)
+    return (240, 24) if plan.overlap_items and _is_crowded(plan, value_size) else (computing, loading)
 
 
 def _has_registers(plan: Plan, problem: Problem) -> bool:
-    loaded = plan.keys // 2 * (problem.score_loads > bool(problem.staged_itemsize))
+    loaded = plan.keys // 2 if problem.score_loads > bool(problem.staged_itemsize) else 8 * problem.score_loads
     fits = _needed_registers(plan, problem.value_size) + loaded <= hopper_registers(plan, problem.value_size)[0]
     return fits and not (plan.lazy and problem.needs_true_max)
 
@@ -88,8 +92,9 @@ def _has_registers(plan: Plan, problem: Problem) -> bool:
 def _buffered(plan: Plan, problem: Problem) -> Iterator[Plan]:
     """The ways to divide shared memory, best first."""
     staged_stages = (2, 1) if problem.staged_itemsize else (0,)
+    roomy = problem.value_size <= 128 and not (problem.key_loads and _is_crowded(plan, problem.value_size))
     for staged, q_stages, stages in itertools.product(staged_stages, (2, 1), (3, 2)):
-        overlap_items = plan.overlap == "softmax" and q_stages == 2 and problem.value_size <= 128
+        overlap_items = plan.overlap == "softmax" and q_stages == 2 and roomy
         ringed = replace(plan, stages=stages, q_stages=q_stages, staged_stages=staged, overlap_items=overlap_items)
         yield from (replace(ringed, store_columns=columns) for columns in (256, 128, 64))
 

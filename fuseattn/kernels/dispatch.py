@@ -50,20 +50,23 @@ def _likeness(call: Call) -> Hashable:
     return call.spec, call.q.device, float32_precision(), schedule, *call.captured.scalars, *layouts
 
 
-def _run_first(call: Call, key: Hashable) -> None:
+def problem_of(call: Call) -> Problem:
     itemsize = max(call.q.element_size(), call.v.element_size())
     problem = describe(call.spec, call.q.shape, call.v.shape, itemsize, call.captured.scalars)
-    problem = replace(
+    return replace(
         problem,
-        tma=False,
+        tma=not INTERPRETING and suits_tma(call),
         staged_itemsize=problem.staged_itemsize if can_stage(call) else 0,
         schedule_tile=(call.schedule.rows, call.schedule.keys) if call.schedule else None,
     )
-    gpu = gpu_of(call.q.device)
-    cramped = replace(gpu, shared_bytes=gpu.shared_bytes // 3)
-    attempts = [(problem, gpu, "smaller tiles"), (problem, cramped, "unfused operators")]
-    if not INTERPRETING and suits_tma(call):
-        attempts.insert(0, (replace(problem, tma=True), gpu, "the portable kernels"))
+
+
+def _run_first(call: Call, key: Hashable) -> None:
+    problem, gpu = problem_of(call), gpu_of(call.q.device)
+    portable, cramped = replace(problem, tma=False), replace(gpu, shared_bytes=gpu.shared_bytes // 3)
+    attempts = [(portable, gpu, "smaller tiles"), (portable, cramped, "unfused operators")]
+    if problem.tma:
+        attempts.insert(0, (problem, gpu, "the portable kernels"))
     if len(_prepared) >= _MAX_PREPARED:  # a growing cache makes a new entry at every step
         _prepared.clear()
     kind = (call.spec, call.q.dtype, call.v.dtype, problem.key_size, problem.value_size)
@@ -76,18 +79,18 @@ def _run_first(call: Call, key: Hashable) -> None:
 def _prepare_and_run(call: Call, key: Hashable, problem: Problem, gpu: Gpu) -> None:
     plan = choose(problem, gpu, call.spec.variant).plan
     if call.spec.autotune:
-        plan = best_plan(call, problem, gpu, functools.partial(_prepare, call, gpu=gpu))
-    launch = _prepare(call, plan, gpu)
+        plan = best_plan(call, problem, gpu, functools.partial(prepare, call, gpu=gpu))
+    launch = prepare(call, plan, gpu)
     launch(call)
     _prepared[key] = launch
 
 
-def _prepare(call: Call, plan: Plan, gpu: Gpu) -> Callable[[Call], None]:
+def prepare(call: Call, plan: Plan, gpu: Gpu) -> Callable[[Call], None]:
     if plan.kernel == "hopper":
-        from .hopper.launch import prepare
+        from .hopper.launch import prepare as prepare_launch
     else:
-        from .portable_launch import prepare
-    return prepare(call, plan, gpu)
+        from .portable_launch import prepare as prepare_launch
+    return prepare_launch(call, plan, gpu)
 
 
 def _succeeds(kind: Hashable, instead: str, action: Callable[[], None]) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...cost.candidates import hopper_registers
 from ...cost.gpus import Gpu
 from ...cost.problem import Plan, ceil_div, head_chunks
-from ...ir.expr import TRUE, find
+from ...ir.expr import TRUE, Expr, find
 from ...ir.masks import find_mask
 from ...ir.scores import matrix_load
 from ...ir.tiles import key_ranges
@@ -84,13 +84,22 @@ class _Descriptors:
         return [*descriptors, None][:2]
 
 
+def _is_load(expr: Expr) -> bool:
+    return expr.op == "load"
+
+
 def _tiles(like: Call, plan: Plan, several_rounds: bool) -> Tiles:
     mask = find_mask(like.spec.score)
     masked, (full_start, full_stop) = mask.full is not TRUE, key_ranges(mask).full
-    loads = find(like.spec.score, lambda expr: expr.op == "load")
+    loads = find(like.spec.score, _is_load)
     walk = walk_constants(like, plan)
-    # A row's first visible key takes the slow path unless it lies in the first tile, as a square tile's diagonal does.
-    settles_at_once = plan.rows <= plan.keys or "query" not in mask.keep.reads
+    any_full = like.schedule is not None or full_start is not full_stop
+    # Masked tiles are worth a lazy softmax where they may be many. But a row's first visible key takes the slow path,
+    # unless it lies in the first tile, as a square tile's diagonal does.
+    if "query" in mask.keep.reads:
+        lazy_masked = plan.rows <= plan.keys and any("query" in load.reads for load in find(mask.keep, _is_load))
+    else:
+        lazy_masked = not any_full
     return Tiles(
         *walk,
         like.k.shape[4],
@@ -104,9 +113,9 @@ def _tiles(like: Call, plan: Plan, several_rounds: bool) -> Tiles:
         plan.overlap_items,
         take_turns=plan.resident == 1,
         any_masked=masked or walk[2],
-        any_full=like.schedule is not None or full_start is not full_stop,
+        any_full=any_full,
         lazy=plan.lazy,
-        lazy_masked=plan.lazy and "load" in mask.keep.reads and settles_at_once,
+        lazy_masked=plan.lazy and lazy_masked,
         batch_innermost=any({"head", "query", "key"} <= load.reads and "batch" not in load.reads for load in loads),
         claim_work=masked and several_rounds,
     )

@@ -6,7 +6,7 @@ chunks, 80 as 64 + 16, each with its own descriptor and buffer.
 
 from typing import Any
 
-from .gluon import constexpr_function, gl, jit, mbarrier, tma
+from .gluon import barrier, constexpr_function, gl, jit, mbarrier, tma
 
 ROWS = gl.constexpr(64)  # of one warpgroup
 _WORDS = gl.constexpr(16)
@@ -102,11 +102,12 @@ def mailbox(mail: gl.shared_memory_descriptor, turn: gl.tensor, W: gl.constexpr)
 
 @jit
 def post(box: gl.shared_memory_descriptor, numbers: gl.tuple) -> None:
-    place = gl.arange(0, _WORDS, gl.BlockedLayout([_WORDS], [32], [1], [0]))
+    place = gl.arange(0, _WORDS, gl.BlockedLayout([1], [32], [1], [0]))
     message = place * 0
     for n in gl.static_range(len(numbers)):
         message = gl.where(place == n, numbers[n], message)
     box.store(message)
+    barrier()
 
 
 @jit
