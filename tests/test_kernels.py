@@ -62,7 +62,8 @@ def test_neighbours(kernel, form, monkeypatch):
     if kernel == "hopper" and form in ("interleaved_rotary", "rotary_keys", "scaled_cache"):
         pytest.skip("only the portable kernels compute these")
     monkeypatch.setattr(planning, "pays_to_absorb", lambda *_: True)
-    check(kernel, form, *operands(kernel, size=48 if INTERPRETING else 96, **({"batch": 1} if INTERPRETING else {})))
+    small = {"batch": 1, "size": 48, "keys": 150, "queries": 70 if kernel == "portable" else 3}
+    check(kernel, form, *operands(kernel, **(small if INTERPRETING else {"size": 96})))
 
 
 @pytest.mark.skipif(not HAS_HOPPER, reason="sm_90")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from forms import FORMS, attention
-from fuseattn import FallbackWarning
+from fuseattn import FallbackWarning, fusion
 from fuseattn.ir.spec import SpecError
 from fuseattn.kernels import blockwise, dispatch
 from fuseattn.passes import planning
@@ -89,8 +89,8 @@ def test_no_key_with_weight_is_skipped(modify):
 
 def test_kernels_that_fail_cost_only_speed(monkeypatch):
     """Every launch fails, since the tensors are on the CPU."""
-    for module in ("fuseattn.fusion", "fuseattn.kernels.dispatch"):
-        monkeypatch.setattr(f"{module}.runs_kernels", lambda _: True)
+    monkeypatch.setattr(dispatch, "runs_kernels", lambda _: True)
+    monkeypatch.setattr(fusion, "_AT_HAND", fusion.planning_for(None))
     monkeypatch.setattr(dispatch, "_broken", set())
     monkeypatch.setattr(planning, "_MIN_SCHEDULED_KEYS", 0)
     q, k, v = qkv(70, dtype=torch.float16)
