@@ -5,7 +5,6 @@ are CUDA graph replays. Results must agree with the uncompiled textbook model on
 """
 
 import argparse
-import copy
 import functools
 from dataclasses import dataclass
 
@@ -60,12 +59,10 @@ def _prefill(model, inputs):
 
 
 def _decode(model, cache, inputs):
-    """Always the same step: the cache's keys are written in place, but its length stays."""
-    cache = copy.copy(cache)
-    cache.layers = [copy.copy(layer) for layer in cache.layers]
-    for layer in cache.layers:
-        layer.cumulative_length = layer.cumulative_length.clone()
-    return model(**inputs, past_key_values=cache)[0]
+    out = model(**inputs, past_key_values=cache)[0]
+    for layer in cache.layers:  # so that every call is the same step
+        layer.cumulative_length.sub_(1)
+    return out
 
 
 TWO = {"num_hidden_layers": 2, "vocab_size": 1024, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
