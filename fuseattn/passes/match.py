@@ -217,7 +217,8 @@ class _Attempt:
         # Products of 16-bit numbers are exact in float32. Weights are rounded to V's type, as a narrow result allows.
         qk_dtype = q.dtype if q.dtype == k.dtype else torch.float32
         v_dtype = v.dtype
-        if self.target.dtype == torch.float32:
+        arithmetic = arithmetic_in(self.tail)  # which may take a difference, and so magnify that rounding
+        if (arithmetic[0] if arithmetic else self.target).dtype == torch.float32:
             v_dtype = torch.promote_types(v_dtype, self.candidate.weights.dtype)
         checks = tuple(dict.fromkeys(self.lifter.checks))
         dtypes = (qk_dtype, qk_dtype, v_dtype)

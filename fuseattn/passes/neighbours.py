@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 
-from ..ir.build import apply, cast, substitute
+from ..ir.build import apply, substitute
 from ..ir.dtypes import DType
 from ..ir.expr import WEIGHTED, Expr, find, walk
 from . import pointwise, views
@@ -64,11 +64,14 @@ class NeighbourLifter(Lifter):
 
 
 def unrounded(root: Expr) -> Expr:
-    """Arithmetic stays in float32 until the program casts it, as it would in one of Inductor's kernels."""
+    """Arithmetic stays in float32 until the program casts it, as it would in one of Inductor's kernels.
+
+    What is compared or made a whole number keeps eager's rounding, since there the last bit decides.
+    """
     done: dict[Expr, Expr] = {}
     for expr in walk(root):
         args = tuple(done[arg] for arg in expr.args)
-        if expr.op == "load" or not args:
+        if not args or not expr.dtype.is_float or expr.op in ("load", "floor", "ceil", "round"):
             done[expr] = expr
         else:
             widens = expr.dtype.is_half and expr.op != "cast"
@@ -107,11 +110,10 @@ def lift_epilogue(
     lifter = NeighbourLifter(indexer, owned_by(tail, sides), rows)
     expr = WEIGHTED
     for before, value in zip((result, *tail), tail, strict=False):
-        if value.name != "_to_copy" and pointwise.is_pointwise(value):
+        by_the_store = value is tail[-1] and value.name == "_to_copy"
+        if pointwise.is_pointwise(value) and not by_the_store:
             lifter.lifted[before, views.broadcast(indices[value], before)] = expr
             expr = pointwise.translate(value, lambda argument, at=indices[value]: lifter.argument(argument, at))  # type: ignore[misc]
-        elif value is not tail[-1] and value.dtype.itemsize < before.dtype.itemsize:
-            expr = cast(expr, pointwise.dtype_of(value.dtype))
     if not can_wait(loaded_values(expr), tail[-1].step, result):
         raise Unsupported
     return Epilogue(unrounded(expr), frozenset(lifter.absorbed))
