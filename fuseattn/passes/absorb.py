@@ -25,13 +25,22 @@ _MAX_TAILS = 3
 def with_epilogue(
     plain: Match, candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate], before: Step | None, pays: Pays
 ) -> Match:
-    for tail in longer_tails(candidate.second.result, before)[:_MAX_TAILS]:
+    tails = [tail for tail in longer_tails(candidate.second.result, before) if _can_end_at(plain, tail[-1].step)]
+    for tail in tails[:_MAX_TAILS]:
         with contextlib.suppress(Refusal, NotAttention):
             longer = match(candidate, sizes, siblings, tail)
             stored = sizes.count(tail[-1].shape) * tail[-1].dtype.itemsize
             if longer.result.value is tail[-1] and pays(longer.attentions[0], plain.attentions[0], stored):
                 return longer
     return plain
+
+
+def _can_end_at(plain: Match, end: Step) -> bool:
+    """Whether the operator can run that late, with no cache copied to save it and no reader of a statistic moved."""
+    attention = plain.attentions[0]
+    readers = (user for view in attention.row_outputs for user in view.value.live_users() if user not in plain.region)
+    in_time = all(user.step.number > end.number for user in readers)
+    return in_time and can_wait(attention.inputs, end, plain.result.value)
 
 
 def with_prologues(found: Match, sizes: Sizes, pays: Pays) -> Match:
