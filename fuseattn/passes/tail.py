@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
+from .contractions import as_contraction
+from .lift import can_follow
+from .normalisers import SOFTMAXES
 from .operands import FLOATS
 from .pointwise import is_pointwise
 from .trace import Step, Value
 
 _RESHAPES = ("view", "_unsafe_view", "reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "alias", "detach")
 _MAX_LENGTH = 32
+_MAX_DISTANCE = 16
 
 
 def tail_of(result: Value) -> list[Value]:
@@ -34,7 +38,7 @@ def longer_tails(result: Value, before: Step | None) -> list[list[Value]]:
     tails: list[list[Value]] = []
     value = result
     while len(chain) < _MAX_LENGTH and (user := _only_user(value)) and (not before or user.step.number < before.number):
-        if not (_moves(user, value) or _computes(user, value)):
+        if not (_moves(user, value) or (_computes(user, value) and not _serves_another_attention(user, value))):
             break
         chain.append(value := user)
         # A wider result would cost the kernel its fastest store.
@@ -64,3 +68,22 @@ def _moves(user: Value, value: Value) -> bool:
 def _computes(user: Value, value: Value) -> bool:
     fresh = user not in user.memory.writes and not user.step.needs_grad
     return is_pointwise(user) and fresh and user.shape == value.shape and user.dtype in FLOATS
+
+
+def _serves_another_attention(user: Value, value: Value) -> bool:
+    """Whether it is half of a matmul written as a product and a sum, or reads scores that are yet to be fused."""
+    if any(found and user in found.values for found in map(as_contraction, user.live_users())):
+        return True
+    sides = [side for side in user.inputs if side is not value]
+    earlier = _reached(sides, lambda x: () if x.replaced or as_contraction(x) else x.inputs)
+    products = [x for x in earlier if not x.replaced and as_contraction(x)]
+    later = _reached(products, lambda x: x.live_users() if x in products or can_follow(x) else ())
+    return any(x.name in (*SOFTMAXES, "_log_softmax", "exp") for x in later)
+
+
+def _reached(start: list[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    found = edge = set(start)
+    for _ in range(_MAX_DISTANCE):
+        edge = {neighbour for value in edge for neighbour in neighbours(value)} - found
+        found = found | edge
+    return found
