@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -120,6 +121,8 @@ class Emitter:
         if value.op is None or (torch.Tag.nondeterministic_seeded in value.op.tags):
             reason = f"it needs a result of {value.name} that the graph does not name"
             raise Refusal(reason, "compute that tensor in a statement of its own", value)
+        if not value.is_view and value.name not in ("clone", "_to_copy") and self._autocast_changes_since(value.step):
+            raise Refusal("autocast is switched on or off within it", "put the whole attention on one side", value)
         args, kwargs = pytree.tree_map(self._argument, (value.args, value.kwargs))
         # Strides may have changed on the way here.
         op = aten.reshape.default if value.op in (aten.view.default, aten._unsafe_view.default) else value.op
@@ -132,6 +135,14 @@ class Emitter:
 
     def item(self, node: fx.Node, part: int) -> fx.Node:
         return self.call(operator.getitem, node, part)
+
+    def _autocast_changes_since(self, start: Step) -> bool:
+        return any(start.number < step.number <= self.end.number for step in self._autocast_switches)
+
+    @functools.cached_property
+    def _autocast_switches(self) -> list[Step]:
+        names = ("_enter_autocast", "_exit_autocast")
+        return [step for node, step in self._trace.steps.items() if getattr(node.target, "__name__", None) in names]
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Value):
