@@ -111,7 +111,11 @@ class Splicer:
         total = functools.reduce(functools.partial(emit.call, aten.add.Tensor), parts)
         if len(parts) > 1:
             total = emit.call(aten.to.dtype, total, match.result.value.dtype)
-        emit.known[match.result.value] = emit.with_strides_of(total, match.result.value)
+        result = match.result.value
+        emit.known[result] = emit.with_strides_of(total, result)
+        if not emit.end.grad_enabled and any(step.grad_enabled for step in result.memory.changes):
+            # Autograd forbids such a write to a view that was made under no_grad.
+            emit.known[result] = emit.call(aten.detach.default, emit.known[result])
 
     def erase_dead_code(self) -> None:
         origins = {new: old for old, new in self._moved.items()}
