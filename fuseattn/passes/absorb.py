@@ -57,13 +57,14 @@ def _with_prologue(found: Match, which: int, sizes: Sizes, pays: Pays) -> Match:
     (attention,) = found.attentions
     operand, axes = attention.operands[which], attention.axes
     root, features = operand.view.value, axes.of_operand(which)[4]
-    others = [other.view.value for other in attention.operands if other is not operand]
+    kept = [*(other.view.value for other in attention.operands if other is not operand), *attention.slots.tensors]
     elements = sizes.count(variable.size for variable in operand.view.variables)
-    if root in (*others, *attention.slots.tensors) or elements != sizes.count(root.shape):
+    if elements != sizes.count(root.shape):
         return found
     if not isinstance(product(variable.size for variable in features), int):
         return found
-    prologue = lift_prologue(attention.indexer, operand, replace(axes, feature=features), attention.slots, found.region)
+    axes = replace(axes, feature=features)
+    prologue = lift_prologue(attention.indexer, operand, axes, attention.slots, found.region, kept)
     if prologue is None or not can_wait(prologue.loaded, found.result.value.step, root):
         return found
     # Where Inductor runs a kernel over the operand anyway, as for a normalisation, that one does this work for free.

@@ -148,13 +148,11 @@ class _Attempt:
         for score, factor in terms.items():
             own = {view: expr for view, expr in statistics.items() if score in normalisers.scores_in(expr)}
             attentions.append(self._attention(score, factor, products[score], own, alone=len(terms) == 1))
-        result = view_of(self.indexer, self.target, self.target_index)
-        assert result is not None
         lifted = self.lifter.lifted.items()
         followed = {value for (value, _), expr in lifted if expr.op != "load" or expr.value is not value}
         stepped_over = (value for a in attentions for operand in a.operands for value in operand.bypassed)
         absorbed = self.side_values.union(self.tail, stepped_over) - region
-        return Match(tuple(attentions), result, frozenset(region), absorbed.union(followed - region), absorbed)
+        return Match(tuple(attentions), self._result, frozenset(region), absorbed.union(followed - region), absorbed)
 
     def _product_of(self, score: Expr) -> Expr:
         """Among the matmuls that a score reads, the one of queries and keys."""
@@ -209,28 +207,28 @@ class _Attempt:
         scaled = substitute(score, {product: apply("mul", product, q.scale * k.scale)})
         dtype = FROM_TORCH[self.target.dtype] if alone else DType.FLOAT32
         lowered, output = lower(scaled), _weighted_by(lower(rows[0]), v.scale)
-        if arithmetic_in(self.tail):
-            output = self._epilogue(features, alone).after(output, lower)
-        spec = Spec(lowered, output, dtype, self._layout(axes), tuple(map(lower, rows[1:])))
+        layout, arithmetic = self._layout(axes), arithmetic_in(self.tail)
+        if arithmetic:
+            if not alone or not self._is_written_directly(axes, layout):
+                raise _IrregularTail
+            output = self._epilogue(features).after(output, lower)
+        spec = Spec(lowered, output, dtype, layout, tuple(map(lower, rows[1:])))
         if sum(bool(expr.args) for expr in walk(*spec.roots)) > MAX_NODES:
             raise refusal.too_large()
         # Products of 16-bit numbers are exact in float32. Weights are rounded to V's type, as a narrow result allows.
         qk_dtype = q.dtype if q.dtype == k.dtype else torch.float32
         v_dtype = v.dtype
-        arithmetic = arithmetic_in(self.tail)  # which may take a difference, and so magnify that rounding
-        if (arithmetic[0] if arithmetic else self.target).dtype == torch.float32:
+        if (arithmetic[0] if arithmetic else self.target).dtype == torch.float32:  # a difference magnifies the error
             v_dtype = torch.promote_types(v_dtype, self.candidate.weights.dtype)
         checks = tuple(dict.fromkeys(self.lifter.checks))
         dtypes = (qk_dtype, qk_dtype, v_dtype)
         return Attention(spec, axes, (q, k, v), dtypes, lower.slots, tuple(statistics), checks, self.indexer)
 
-    def _epilogue(self, features: list[Variable], alone: bool) -> Epilogue:
+    def _epilogue(self, features: list[Variable]) -> Epilogue:
         try:
             epilogue = lift_epilogue(self.indexer, self.candidate.second.result, self.tail, self.tail_indices, features)
         except Unsupported:
             raise _IrregularTail from None
-        if not alone:
-            raise _IrregularTail
         self.side_values = epilogue.absorbed
         return epilogue
 
@@ -263,10 +261,22 @@ class _Attempt:
 
     def _layout(self, axes: Axes) -> tuple[int, ...]:
         """The order in memory that the consumer wants, but with features innermost, where the kernels write fast."""
+        strides = [self._stride(variables[0]) if variables else None for variables in axes.rows]
+        return (*sorted(range(4), key=lambda axis: (strides[axis] is not None, -(strides[axis] or 0))), 4)
+
+    def _is_written_directly(self, axes: Axes, layout: tuple[int, ...]) -> bool:
+        """If not, a copy follows the kernel, and that does the tail's arithmetic for free."""
+        strides = [self._stride(variable) for axis in layout for variable in (*axes.rows, axes.feature)[axis]]
+        return strides == sorted(strides, reverse=True)
+
+    def _stride(self, variable: Variable) -> int:
+        return self.sizes.example(self._result.strides[variable])
+
+    @functools.cached_property
+    def _result(self) -> View:
         view = view_of(self.indexer, self.target, self.target_index)
         assert view is not None
-        strides = [self.sizes.example(view.strides[variables[0]]) if variables else None for variables in axes.rows]
-        return (*sorted(range(4), key=lambda axis: (strides[axis] is not None, -(strides[axis] or 0))), 4)
+        return view
 
 
 def _weighted_by(factor: Expr, scale: float) -> Expr:

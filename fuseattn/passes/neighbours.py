@@ -21,14 +21,15 @@ _MAX_OWNED = 48
 _JOINS = ("cat", "stack", "constant_pad_nd")
 
 
-def owned_by(readers: Iterable[Value], first: Iterable[Value]) -> set[Value]:
+def owned_by(readers: Iterable[Value], first: Iterable[Value], kept: Collection[Value] = ()) -> set[Value]:
     """The elementwise producers, from `first` back, that nothing else needs once the `readers` are gone."""
     gone, owned = set(readers), set[Value]()
     pending = [(-value.position, value) for value in set(first)]
     heapq.heapify(pending)
     while pending and len(owned) < _MAX_OWNED:
         _, value = heapq.heappop(pending)
-        if value not in gone and not value.escapes and _is_elementwise(value) and gone.issuperset(value.live_users()):
+        unneeded = not value.escapes and value not in kept and gone.issuperset(value.live_users())
+        if unneeded and value not in gone and _is_elementwise(value):
             gone.add(value)
             owned.add(value)
             for source in set(value.inputs) - {waiting for _, waiting in pending}:
@@ -128,11 +129,14 @@ class Prologue:
 
 
 def lift_prologue(
-    indexer: Indexer, operand: Operand, axes: Axes, slots: Slots, readers: Collection[Value]
+    indexer: Indexer, operand: Operand, axes: Axes, slots: Slots, readers: Collection[Value], kept: Collection[Value]
 ) -> Prologue | None:
-    """What computes an operand whose features are `axes.feature`. The splits that it needs stay its own."""
+    """What computes an operand whose features are `axes.feature`. The splits that it needs stay its own.
+
+    The operator reads the `kept` values whatever becomes of this operand.
+    """
     root = operand.view.value
-    owned = owned_by(readers, [*operand.bypassed[:1], root])
+    owned = owned_by(readers, [*operand.bypassed[:1], root], kept)
     if root not in owned:
         return None
     indexer = indexer.copy()
