@@ -5,6 +5,9 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
 
 from ..ir.build import apply, substitute
 from ..ir.dtypes import DType
@@ -62,6 +65,11 @@ class NeighbourLifter(Lifter):
                 self.absorbed.update([value] * owned)
                 return expr
         return self.loaded(value, index)
+
+    def argument(self, argument: Any, index: Index) -> Expr:
+        if isinstance(argument, (torch.SymFloat, torch.SymBool)):
+            raise Unsupported  # as a constant, it would cost a compilation for each of its values
+        return super().argument(argument, index)
 
 
 def unrounded(root: Expr) -> Expr:
