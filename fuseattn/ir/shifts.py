@@ -14,7 +14,7 @@ from .build import Terms, apply
 from .expr import ROW_MAX, ROW_SUM, WEIGHTED, Expr, const, walk
 from .spec import Spec
 
-_FAR = 2.0**15  # a row's maximum is compared with such a number only to learn whether a mask hides the row
+_FAR = 2.0**29  # beyond this, float32's numbers lie further apart than a kernel's point does from the maximum
 
 
 class _Response(NamedTuple):
@@ -30,48 +30,57 @@ _UNMOVED = _Response({}, {})
 @functools.lru_cache(maxsize=1024)
 def needs_true_max(spec: Spec) -> bool:
     results = (spec.output, *spec.row_outputs)
-    known = {ROW_MAX: _Response({ROW_MAX: 1}, {})} | dict.fromkeys((ROW_SUM, WEIGHTED), _Response({}, {ROW_MAX: -1}))
+    known: dict[Expr, _Response | None] = {ROW_MAX: _Response({ROW_MAX: 1}, {})}
+    known |= dict.fromkeys((ROW_SUM, WEIGHTED), _Response({}, {ROW_MAX: -1}))
     for expr in walk(*results):
         if expr not in known:
-            known[expr] = _response(expr, [known[arg] for arg in expr.args]) or _Response({expr: 1}, {})
+            args = [response for arg in expr.args if (response := known[arg])]
+            followed = _response(expr, args) if len(args) == len(expr.args) else None
+            known[expr] = _UNMOVED if _is_robust_test(expr, known) else followed
     return any(known[result] != _UNMOVED for result in results)
 
 
 def _response(expr: Expr, args: list[_Response]) -> _Response | None:
-    if all(arg == _UNMOVED for arg in args) or _is_robust_test(expr, args):
+    """None where nothing later can undo the move."""
+    if all(arg == _UNMOVED for arg in args):
         return _UNMOVED
+    if expr.dtype.is_half or (expr.op == "exp" and expr.args[0] is ROW_MAX):
+        return None  # it would round differently, or underflow sooner
     adds, scales = any(arg.added for arg in args), any(arg.exponent for arg in args)
     sign = -1 if expr.op in ("sub", "div") else 1
     if expr.op in ("add", "sub") and not scales:
         return _Response(_sum(args[0].added, args[1].added, sign), {})
-    if expr.op in ("add", "sub") and not adds and args[0] == args[1]:
+    if expr.op in ("add", "sub") and args[0] == args[1]:
         return args[0]
     if expr.op in ("mul", "div") and not adds:
-        return _Response({}, _sum(args[0].exponent, args[1].exponent, sign))
+        exponent = _sum(args[0].exponent, args[1].exponent, sign)
+        return _Response({}, exponent) if set(exponent.values()) <= {1, -1} else None  # a square may overflow
     if (expr.op == "exp" and not scales) or (expr.op == "log" and not adds):
         return _Response(args[0].exponent, args[0].added)
-    if expr.op == "where" and args[0] == _UNMOVED:
+    if expr.op == "where":
         condition, *branches = expr.args
+        if condition is apply("eq", apply("abs", branches[0]), math.inf):
+            return args[2]
         finite = [
             response
             for branch, response in zip(branches, args[1:], strict=True)
             if adds or not branch.is_const or 0 < abs(branch.value) < math.inf
         ]
-        if condition is apply("eq", apply("abs", branches[0]), math.inf):
-            return args[2]
-        return finite[0] if finite[0] == finite[-1] else None
-    return None
+        if finite[0] == finite[-1]:
+            return finite[0]
+    # A choice moves by an amount of its own, which is no larger than those of its arguments.
+    return _Response({expr: 1}, {}) if expr.op in ("where", "maximum", "minimum") and not scales else None
 
 
-def _is_robust_test(expr: Expr, args: list[_Response]) -> bool:
+def _is_robust_test(expr: Expr, known: dict[Expr, _Response | None]) -> bool:
     """For NaN, for a sum of zero, or for a row that is hidden."""
     if expr.op not in ("eq", "le", "lt"):
         return False
     tested, limit = expr.args
-    if expr.op == "eq" and not args[0].added and limit in (tested, const(0.0)):
+    if expr.op == "eq" and (response := known[tested]) and not response.added and limit in (tested, const(0.0)):
         return True
     moved = {part.op for part in walk(tested) if part.reads & {"row_max", "row_sum", "weighted"}}
-    return limit.is_const and abs(limit.value) >= _FAR and moved <= {"row_max", "abs", "maximum"}
+    return limit.is_const and abs(limit.value) > _FAR and moved <= {"row_max", "abs", "maximum"}
 
 
 def _sum(left: Terms, right: Terms, sign: int) -> Terms:
