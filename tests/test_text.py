@@ -36,7 +36,14 @@ def specs(draw):
     score = where(pools["b"][-1], apply("add", SCORE, pools["f"][-1]), draw(st.sampled_from(pools["f"])))
     rows = (apply("add", ROW_MAX, apply("log", ROW_SUM)),) * draw(st.integers(0, 2))
     layout, variant = tuple(draw(st.permutations(range(5)))), draw(st.sampled_from([None, *VARIANTS]))
-    return Spec(score, apply("div", WEIGHTED, ROW_SUM), draw(st.sampled_from(FLOATS)), layout, rows, variant)
+    operands = tuple(draw(st.sampled_from([None, *operands_over(axis)])) for axis in ("query", "key", "key"))
+    output, dtype = apply("div", WEIGHTED, ROW_SUM), draw(st.sampled_from(FLOATS))
+    return Spec(score, output, dtype, layout, rows, variant, operands, autotune=draw(st.booleans()))
+
+
+def operands_over(axis):
+    element = load(2, DType.BFLOAT16, [index(axis), index("feature", 64)])
+    return [element, apply("mul", element, load(1, DType.FLOAT32, [index("head", 3)])), const(0.0)]
 
 
 @quick
@@ -45,8 +52,17 @@ def test_a_spec_survives_printing_and_parsing(spec):
     assert parse_spec(spec_text(spec)) == spec
 
 
+@pytest.mark.parametrize("field", ["q = score", "q = 1", "k = v0", "v = v0", "q = v0 v0", "autotune = False"])
+def test_a_malformed_operand_or_flag(field):
+    text = "v0 = tensor0.f32 query feature; score = score; output = weighted; dtype = f32; layout = 0 1 2 3 4"
+    assert parse_spec(f"{text}; q = v0; autotune = True").autotune
+    with pytest.raises(SpecError):
+        parse_spec(f"{text}; {field}")
+
+
 WORDS = [
     *(";", "=", "v0", "v1", "v9", "score", "weighted", "mask", "output", "dtype", "layout", "variant", "True", "nan"),
+    *("q", "k", "v", "autotune", "False", "query", "feature"),
     *("-inf", "1e+999", "0", "-1", "0.0", "²", "key<0", "key<1", "9" * 19, "size0", "int999"),
     *("tensor0.f32", "tensor0.bool", "load.f32", "const.f32", "score.f32"),
     *(f"{name}.{dtype.value}" for name in OPS for dtype in (DType.BOOL, DType.INT32, DType.FLOAT16)),
