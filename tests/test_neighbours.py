@@ -274,6 +274,14 @@ def test_a_frozen_result_may_be_added_to_in_place():
     assert backend.calls("attention")
 
 
+def test_a_result_whose_shape_is_read_later_is_not_computed_twice(always_absorbing):
+    def program(q, k, v, gate):
+        out = plain(q, k, v)
+        return (out.flatten(2) * gate).view_as(out)
+
+    assert "softmax" not in names_in(assert_fuses(program, *qkv(), torch.randn(37 * 16)))
+
+
 def test_work_stays_with_a_copy_that_is_needed_anyway(always_absorbing):
     q, k, v = qkv()
     backend = assert_fuses(lambda q, k, v, x: x + plain(q, k, v).mT.flatten(1, 2), q, k, v, torch.randn(2, 48, 37))

@@ -25,8 +25,8 @@ _MAX_TAILS = 3
 def with_epilogue(
     plain: Match, candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate], before: Step | None, pays: Pays
 ) -> Match:
-    tails = [tail for tail in longer_tails(candidate.second.result, before) if _can_end_at(plain, tail[-1].step)]
-    for tail in tails[:_MAX_TAILS]:
+    tails = longer_tails(candidate.second.result, before)
+    for tail in [tail for tail in tails if _can_end_at(plain, tail[-1].step) and _vanishes(plain, tail)][:_MAX_TAILS]:
         with contextlib.suppress(Refusal, NotAttention):
             longer = match(candidate, sizes, siblings, tail)
             stored = sizes.count(tail[-1].shape) * tail[-1].dtype.itemsize
@@ -41,6 +41,15 @@ def _can_end_at(plain: Match, end: Step) -> bool:
     readers = (user for view in attention.row_outputs for user in view.value.live_users() if user not in plain.region)
     in_time = all(user.step.number > end.number for user in readers)
     return in_time and can_wait(attention.inputs, end, plain.result.value)
+
+
+def _vanishes(plain: Match, tail: Sequence[Value]) -> bool:
+    """A node that reads only a shape or a type, as `view_as` does, would keep the unfused attention in the graph."""
+    start = plain.result.value
+    inner = [start, *(value for value in tail[:-1] if value.position > start.position)]
+    homes = {node for value in inner for node, _ in value.homes}
+    gone = homes.union(value.step.node for value in tail)
+    return all(user in gone or not user.users for node in homes for user in node.users)
 
 
 def with_prologues(found: Match, sizes: Sizes, pays: Pays) -> Match:
