@@ -25,13 +25,31 @@ _MAX_TAILS = 3
 def with_epilogue(
     plain: Match, candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate], before: Step | None, pays: Pays
 ) -> Match:
-    for tail in longer_tails(candidate.second.result, before)[:_MAX_TAILS]:
+    tails = longer_tails(candidate.second.result, before)
+    for tail in [tail for tail in tails if _can_end_at(plain, tail[-1].step) and _vanishes(plain, tail)][:_MAX_TAILS]:
         with contextlib.suppress(Refusal, NotAttention):
             longer = match(candidate, sizes, siblings, tail)
             stored = sizes.count(tail[-1].shape) * tail[-1].dtype.itemsize
             if longer.result.value is tail[-1] and pays(longer.attentions[0], plain.attentions[0], stored):
                 return longer
     return plain
+
+
+def _can_end_at(plain: Match, end: Step) -> bool:
+    """Whether the operator can run that late, with no cache copied to save it and no reader of a statistic moved."""
+    attention = plain.attentions[0]
+    readers = (user for view in attention.row_outputs for user in view.value.live_users() if user not in plain.region)
+    in_time = all(user.step.number > end.number for user in readers)
+    return in_time and can_wait(attention.inputs, end, plain.result.value)
+
+
+def _vanishes(plain: Match, tail: Sequence[Value]) -> bool:
+    """A node that reads only a shape or a type, as `view_as` does, would keep the unfused attention in the graph."""
+    start = plain.result.value
+    inner = [start, *(value for value in tail[:-1] if value.position > start.position)]
+    homes = {node for value in inner for node, _ in value.homes}
+    gone = homes.union(value.step.node for value in tail)
+    return all(user in gone or not user.users for node in homes for user in node.users)
 
 
 def with_prologues(found: Match, sizes: Sizes, pays: Pays) -> Match:
@@ -48,13 +66,14 @@ def _with_prologue(found: Match, which: int, sizes: Sizes, pays: Pays) -> Match:
     (attention,) = found.attentions
     operand, axes = attention.operands[which], attention.axes
     root, features = operand.view.value, axes.of_operand(which)[4]
-    others = [other.view.value for other in attention.operands if other is not operand]
+    kept = [*(other.view.value for other in attention.operands if other is not operand), *attention.slots.tensors]
     elements = sizes.count(variable.size for variable in operand.view.variables)
-    if root in (*others, *attention.slots.tensors) or elements != sizes.count(root.shape):
+    if elements != sizes.count(root.shape):
         return found
     if not isinstance(product(variable.size for variable in features), int):
         return found
-    prologue = lift_prologue(attention.indexer, operand, replace(axes, feature=features), attention.slots, found.region)
+    axes = replace(axes, feature=features)
+    prologue = lift_prologue(attention.indexer, operand, axes, attention.slots, found.region, kept)
     if prologue is None or not can_wait(prologue.loaded, found.result.value.step, root):
         return found
     # Where Inductor runs a kernel over the operand anyway, as for a normalisation, that one does this work for free.

@@ -5,8 +5,11 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
-from ..ir.build import apply, cast, substitute
+import torch
+
+from ..ir.build import apply, substitute
 from ..ir.dtypes import DType
 from ..ir.expr import WEIGHTED, Expr, find, walk
 from . import pointwise, views
@@ -21,14 +24,15 @@ _MAX_OWNED = 48
 _JOINS = ("cat", "stack", "constant_pad_nd")
 
 
-def owned_by(readers: Iterable[Value], first: Iterable[Value]) -> set[Value]:
+def owned_by(readers: Iterable[Value], first: Iterable[Value], kept: Collection[Value] = ()) -> set[Value]:
     """The elementwise producers, from `first` back, that nothing else needs once the `readers` are gone."""
     gone, owned = set(readers), set[Value]()
     pending = [(-value.position, value) for value in set(first)]
     heapq.heapify(pending)
     while pending and len(owned) < _MAX_OWNED:
         _, value = heapq.heappop(pending)
-        if value not in gone and not value.escapes and _is_elementwise(value) and gone.issuperset(value.live_users()):
+        unneeded = not value.escapes and value not in kept and gone.issuperset(value.live_users())
+        if unneeded and value not in gone and _is_elementwise(value):
             gone.add(value)
             owned.add(value)
             for source in set(value.inputs) - {waiting for _, waiting in pending}:
@@ -62,13 +66,21 @@ class NeighbourLifter(Lifter):
                 return expr
         return self.loaded(value, index)
 
+    def argument(self, argument: Any, index: Index) -> Expr:
+        if isinstance(argument, (torch.SymFloat, torch.SymBool)):
+            raise Unsupported  # as a constant, it would cost a compilation for each of its values
+        return super().argument(argument, index)
+
 
 def unrounded(root: Expr) -> Expr:
-    """Arithmetic stays in float32 until the program casts it, as it would in one of Inductor's kernels."""
+    """Arithmetic stays in float32 until the program casts it, as it would in one of Inductor's kernels.
+
+    What is compared or made a whole number keeps eager's rounding, since there the last bit decides.
+    """
     done: dict[Expr, Expr] = {}
     for expr in walk(root):
         args = tuple(done[arg] for arg in expr.args)
-        if expr.op == "load" or not args:
+        if not args or not expr.dtype.is_float or expr.op in ("load", "floor", "ceil", "round"):
             done[expr] = expr
         else:
             widens = expr.dtype.is_half and expr.op != "cast"
@@ -107,11 +119,10 @@ def lift_epilogue(
     lifter = NeighbourLifter(indexer, owned_by(tail, sides), rows)
     expr = WEIGHTED
     for before, value in zip((result, *tail), tail, strict=False):
-        if value.name != "_to_copy" and pointwise.is_pointwise(value):
+        by_the_store = value is tail[-1] and value.name == "_to_copy"
+        if pointwise.is_pointwise(value) and not by_the_store:
             lifter.lifted[before, views.broadcast(indices[value], before)] = expr
             expr = pointwise.translate(value, lambda argument, at=indices[value]: lifter.argument(argument, at))  # type: ignore[misc]
-        elif value is not tail[-1] and value.dtype.itemsize < before.dtype.itemsize:
-            expr = cast(expr, pointwise.dtype_of(value.dtype))
     if not can_wait(loaded_values(expr), tail[-1].step, result):
         raise Unsupported
     return Epilogue(unrounded(expr), frozenset(lifter.absorbed))
@@ -126,11 +137,14 @@ class Prologue:
 
 
 def lift_prologue(
-    indexer: Indexer, operand: Operand, axes: Axes, slots: Slots, readers: Collection[Value]
+    indexer: Indexer, operand: Operand, axes: Axes, slots: Slots, readers: Collection[Value], kept: Collection[Value]
 ) -> Prologue | None:
-    """What computes an operand whose features are `axes.feature`. The splits that it needs stay its own."""
+    """What computes an operand whose features are `axes.feature`. The splits that it needs stay its own.
+
+    The operator reads the `kept` values whatever becomes of this operand.
+    """
     root = operand.view.value
-    owned = owned_by(readers, [*operand.bypassed[:1], root])
+    owned = owned_by(readers, [*operand.bypassed[:1], root], kept)
     if root not in owned:
         return None
     indexer = indexer.copy()
