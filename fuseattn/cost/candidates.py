@@ -77,10 +77,12 @@ def _is_crowded(plan: Plan, value_size: int) -> bool:
     return _needed_registers(plan, value_size) >= 220
 
 
-def hopper_registers(plan: Plan, value_size: int) -> tuple[int, int]:
+def hopper_registers(plan: Plan, value_size: int, holds_vectors: bool = False) -> tuple[int, int]:
     """Of a computing thread, and of a loading one. The loader gives some up where the others would else spill."""
     computing, loading = _HOPPER_REGISTERS[plan.warps // 4, plan.resident]
-    return (240, 24) if plan.overlap_items and _is_crowded(plan, value_size) else (computing, loading)
+    return (
+        (240, 24) if (plan.overlap_items or holds_vectors) and _is_crowded(plan, value_size) else (computing, loading)
+    )
 
 
 def _has_registers(plan: Plan, problem: Problem) -> bool:

@@ -100,13 +100,6 @@ def keys_from(least: tl.tensor, first: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("shl.b32 $0, 0xffffffff, $1;", "=r,r", [count], tl.int32, True, 1)
 
 
-@triton.jit
-def has_bit(word: tl.tensor, bit: tl.tensor) -> tl.tensor:
-    """Hidden from LLVM, as in `at_most`."""
-    code: tl.constexpr = "{ .reg .b32 both; and.b32 both, $1, $2; setp.ne.b32 $0, both, 0; }"
-    return tl.inline_asm_elementwise(code, "=b,r,r", [word, bit], tl.int1, True, 1)
-
-
 # Sixteen scores of a Hopper thread alternate in pairs between two rows. Row by row, ptxas tests a byte at once.
 _SELECT_BY_BIT = tl.constexpr(
     "{ .reg .b32 both; .reg .pred kept;"

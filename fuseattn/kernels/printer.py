@@ -49,7 +49,6 @@ class Printer:
         self._approximate, self._given = approximate, given or {}
         self._guards = {axis: text for axis, text in _IN_RANGE.items() if axis not in in_range}
         self._names: dict[Expr, str] = {}
-        self._words: dict[Expr, str] = {}  # conditions that are also held as bits
         self._wide: set[Expr] = set()  # integers held in 64 bits
 
     def function(self, name: str, parameters: str, result: str) -> str:
@@ -78,7 +77,7 @@ class Printer:
         return _LEAVES.get(leaf.op, leaf.op)
 
     def name_as_bits(self, root: Expr) -> None:
-        """Prints the ranges of keys in `root` as a word of bits for each row, in place of a comparison for each score.
+        """Prints each choice by ranges of keys with a word of bits for each row, and no comparison for each score.
 
         `tile[1]` must hold the first key of a thread, and the bit that stands for each of its keys.
         """
@@ -97,11 +96,10 @@ class Printer:
             limits = expr.op == "le" and [arg.op for arg in expr.args if arg.reads & {"key", "score"}] == ["key"]
             if joins or (limits and expr not in self._given):
                 ranges.add(expr)
-        for expr in walk(root, closed={*ranges, *self._given}):
-            if expr in ranges:
-                self._words[expr] = f"w{len(self._words)}"
-                self.lines.append(f"{self._words[expr]} = {bits(expr)}")
-                self._define(expr, f"helpers.has_bit({self._words[expr]}, tile[1][1])")
+        for expr in walk(root, closed=self._given):
+            if _selects_scores(expr) and expr.args[0] in ranges:
+                word, (chosen, other) = bits(expr.args[0]), map(self.name, expr.args[1:])
+                self._define(expr, self._rounded(expr, f"helpers.select_by_bit({word}, tile[1][1], {chosen}, {other})"))
 
     def _define(self, expr: Expr, text: str) -> None:
         self._names[expr] = f"v{len(self.lines)}"
@@ -138,8 +136,6 @@ class Printer:
             template = f"tl.cast({{0}}, {held_type(expr)})"
         elif expr.op == "le" and {"query", "key"} <= expr.reads and all(map(self._is_narrow, expr.args)):
             template = "helpers.at_most({0}, {1})"
-        elif _selects_scores(expr) and expr.args[0] in self._words:
-            template = f"helpers.select_by_bit({self._words[expr.args[0]]}, tile[1][1], {{1}}, {{2}})"
         elif _selects_scores(expr) and expr.args[0].op in ("logical_and", "logical_or"):
             template = "helpers.select({0}, {1}, {2})"
         elif expr.op in _TRUNCATING and all(arg.bounds[0] >= 0 for arg in expr.args):

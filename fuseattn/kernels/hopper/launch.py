@@ -15,7 +15,7 @@ from ...cost.gpus import Gpu
 from ...cost.problem import Plan, ceil_div, head_chunks
 from ...ir.expr import TRUE, Expr, find
 from ...ir.masks import find_mask
-from ...ir.scores import matrix_load
+from ...ir.scores import key_vectors, matrix_load
 from ...ir.tiles import key_ranges
 from ..call import Call
 from ..generated import constants
@@ -108,7 +108,7 @@ def _tiles(like: Call, plan: Plan, several_rounds: bool) -> Tiles:
         plan.stages,
         plan.q_stages,
         plan.staged_stages,
-        *hopper_registers(plan, like.v.shape[4]),
+        *hopper_registers(plan, like.v.shape[4], holds_vectors=lazy_masked and bool(key_vectors(like.spec.score))),
         plan.overlap,
         plan.overlap_items,
         take_turns=plan.resident == 1,

@@ -2,7 +2,7 @@
 
 from ..softmax import true_max
 from .gluon import fence_async_shared, gl, jit, tma
-from .matmuls import by_row
+from .matmuls import by_row, disguised
 from .pipeline import ROWS, collect
 
 
@@ -57,7 +57,8 @@ def store_item(
             feature[None, :],
             captured,
         )
-        _store_tile(result.to(descriptors[n].dtype), descriptors[n], staging[n].index(W), at + (first, column))
+        buffer = staging[n].index(disguised(W, first))  # or its addresses would hold registers through every step
+        _store_tile(result.to(descriptors[n].dtype), descriptors[n], buffer, at + (first, column))
     if site.has_row_outputs:
         rows = site.row_outputs(row_max, row_sum, at, query, captured)
         pointer = row_out[0] + (at[0].to(gl.int64) * row_out[1] + at[1].to(gl.int64) * row_out[2])
