@@ -9,6 +9,7 @@ import torch
 
 import factories
 from fuseattn import ops
+from fuseattn.cli import bench, timing
 
 
 def numbers(out, label):
@@ -52,6 +53,22 @@ def test_bench(run):
     time = r" +[1-9][\d.]* [um]?s"
     for line in (rf"Inductor{time} +1\.00x", rf"fuseattn{time} +[\d.]+x", rf"models.py:\d+ +\w+ +1{time}{time}"):
         assert re.search(f"(?m)^{line}", result.out), result.out
+
+
+def test_bench_goes_on_if_inductor_runs_out_of_memory(run, monkeypatch):
+    def full(graph, inputs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setitem(bench._BACKENDS, "Inductor", full)
+    result = run("bench models.py:small")
+    assert result.status == 0 and re.search("Inductor +out of memory", result.out)
+
+
+def test_copies_of_operands_fill_the_cache_and_keep_their_strides():
+    q, mask = torch.randn(8, 8).T, torch.ones(64).expand(1000, 64)
+    sets = timing._operand_sets((q, [mask], "spec"), wanted_bytes=3 * 512)
+    assert [(q.stride(), mask.stride()) for q, (mask,), _ in sets] == [((1, 8), (0, 1))] * 4
+    assert len({q.data_ptr() for q, _, _ in sets}) == 4
 
 
 @pytest.mark.parametrize("command", ["verify", "bench"])

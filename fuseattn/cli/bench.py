@@ -84,8 +84,10 @@ def _model_seconds(target: Target, steps: terminal.Steps) -> dict[str, float]:
             for _ in range(_WARM_UP_CALLS):
                 contender()
             contenders[name] = contender
-        except torch.OutOfMemoryError:
-            if backend == "fuseattn":
+        except Exception as error:  # Inductor wraps what it meets while it tunes kernels
+            if backend == "fuseattn" or not isinstance(
+                getattr(error, "inner_exception", error), torch.OutOfMemoryError
+            ):
                 raise
     steps.begin("Timing the model")
     with blaming("it does not run the same graphs again"), torch.compiler.set_stance("fail_on_recompile"):
@@ -111,7 +113,8 @@ def _results(findings: list[Finding], measured: list[float], model: dict[str, fl
     for row in rows_of(fused):
         seconds, predicted = statistics.fmean(measured[n] for n in row.positions), row.mean("predicted_seconds")
         cells = str(len(row.sites)), in_seconds(seconds), row.at_most + in_seconds(predicted)
-        each.add_row(text(row.label), row.site.variant, *cells, *[f"{seconds / predicted:.2f}"] * on_gpu)
+        ratio = f"{row.at_least}{seconds / predicted:.2f}"
+        each.add_row(text(row.label), row.site.variant, *cells, *[ratio] * on_gpu)
     yield from ("", each, "")
     if on_gpu:
         yield text("The whole call includes the host's time. Sites are timed in a CUDA graph.", "dim")

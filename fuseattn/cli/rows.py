@@ -36,6 +36,10 @@ class Row:
     def at_most(self) -> str:
         return "<= " * self.site.masked_by_data
 
+    @property
+    def at_least(self) -> str:
+        return ">= " * self.site.masked_by_data
+
     def mean(self, field: str) -> float:
         return statistics.fmean(getattr(site, field) or 0 for site in self.sites)
 

@@ -46,16 +46,11 @@ def _wait() -> None:
 def operator_seconds(operator: Callable[..., Any], args: Sequence[Any]) -> float:
     """On a GPU, the time of its kernels alone."""
     operator(*args)
-    tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
-    if not tensors[0].is_cuda:
+    if not args[0].is_cuda:
         return race({"": lambda: wall_seconds(lambda: operator(*args))})[""]
-    with torch.cuda.device_of(tensors[0]):
+    with torch.cuda.device_of(args[0]):
         # In a model, the other layers push a site's operands out of the L2 cache. Here, copies of them do.
-        wanted = 4 * torch.cuda.get_device_properties(tensors[0].device).L2_cache_size
-        affordable = _MOST_COPIED_BYTES // max(1, sum(tensor.untyped_storage().nbytes() for tensor in tensors))
-        copies = min(_CALLS_IN_A_GRAPH - 1, wanted // sum(tensor.nbytes for tensor in tensors), affordable)
-        detached = pytree.tree_map_only(Tensor, Tensor.detach, args)
-        sets = [args, *(copy.deepcopy(detached) for _ in range(copies))]  # unlike clone, it keeps every stride
+        sets = _operand_sets(args, 4 * torch.cuda.get_device_properties(args[0].device).L2_cache_size)
         for inputs in sets:
             operator(*inputs)
         calls = sets * (_CALLS_IN_A_GRAPH // len(sets))
@@ -63,6 +58,16 @@ def operator_seconds(operator: Callable[..., Any], args: Sequence[Any]) -> float
             for inputs in calls:
                 operator(*inputs)
         return race({"": lambda: _replay_seconds(graph)})[""] / len(calls)
+
+
+def _operand_sets(args: Sequence[Any], wanted_bytes: int) -> list[Sequence[Any]]:
+    """These arguments, and copies enough that a pass over all of them reads so many bytes."""
+    tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
+    stored = [max(1, tensor.untyped_storage().nbytes()) for tensor in tensors]
+    read = sum(map(min, stored, (tensor.nbytes for tensor in tensors)))  # `nbytes` counts a broadcast axis in full
+    copies = min(_CALLS_IN_A_GRAPH - 1, wanted_bytes // max(1, read), _MOST_COPIED_BYTES // sum(stored))
+    detached = pytree.tree_map_only(Tensor, Tensor.detach, args)
+    return [args, *(copy.deepcopy(detached) for _ in range(copies))]  # unlike clone, it keeps every stride
 
 
 def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:

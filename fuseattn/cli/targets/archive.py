@@ -31,6 +31,7 @@ def load(request: Request, device: str | None) -> Target:
     args, kwargs = program.example_inputs
     if device is not None:
         with blaming(f"cannot move {path} to {device}"):
-            program = move_to_device_pass(program, device)
+            # The program asserts its tensors' devices, and "cuda" does not equal "cuda:0".
+            program = move_to_device_pass(program, torch.empty(0, device=device).device)
             args, kwargs = converted_copies([args, kwargs], device)
     return Target(program.module(), args, kwargs, exported=True)
