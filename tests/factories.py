@@ -60,6 +60,15 @@ def small():
     return Causal(), dict(zip("qkv", map(torch.clone, torch.randn(3, 2, 48, 16)), strict=True))
 
 
+def overflows():
+    return Causal(), [torch.full((8, 16), 1e3, dtype=torch.float16) for _ in range(3)]
+
+
+def enclosed():
+    layer, scale = nn.Linear(16, 16), torch.ones(16)
+    return (lambda x: Causal.forward(None, layer(x) * scale, x, x)), torch.randn(48, 16)
+
+
 def no_attention():
     return nn.Linear(4, 4), torch.randn(2, 4)
 

@@ -1,5 +1,6 @@
 """`fuseattn verify`, `fuseattn bench` and the examples, which all really run."""
 
+import dataclasses
 import importlib
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 
 import factories
 from fuseattn import ops
-from fuseattn.cli import bench, timing
+from fuseattn.cli import bench, timing, verify
 
 
 def numbers(out, label):
@@ -34,6 +35,32 @@ def test_verify_finds_a_wrong_kernel(run, monkeypatch, factor):
     monkeypatch.setattr(ops, "run_attention", wrong)
     result = run("verify models.py:small --dtype float16")
     assert result.status == 1 and "FAIL" in result.out and result.out.endswith("Does not match eager.\n")
+
+
+@pytest.mark.parametrize(
+    ("got", "eager", "passes"),
+    [
+        ([1, -1e9], [1, -1e9], True),
+        ([1.1, -1e9], [1, -1e9], False),
+        ([1, -2e9], [1, -1e9], False),
+        ([1, torch.nan, -torch.inf], [1, torch.nan, -torch.inf], True),
+        ([1, torch.nan], [1, -torch.inf], False),
+        ([1, torch.inf], [1, -torch.inf], False),
+    ],
+)
+def test_huge_numbers_hide_no_error(got, eager, passes):
+    got, eager = torch.tensor(got), torch.tensor(eager)
+    assert verify._compare("", got, eager, eager.double(), 5e-6).passes == passes
+
+
+def test_verify_looks_inside_dataclasses():
+    result = dataclasses.make_dataclass("Result", ["logits", "note"])([x := torch.ones(1)], "")
+    assert dict(verify._tensors_in((None, result), "output")) == {"output[1].logits[0]": x}
+
+
+def test_verify_needs_numbers_to_compare(run):
+    result = run("verify models.py:overflows")
+    assert result.status == 2 and "returns no finite numbers in eager" in result.err
 
 
 def test_verify_a_program_that_fixes_its_types(run):

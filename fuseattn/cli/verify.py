@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..passes.torch_private import pytree
+from ..passes.torch_private import pytree, unlimited_recompiles
 from ..report.copies import converted_copies
 from ..report.sites import NO_ATTENTION
 from . import terminal
@@ -24,13 +24,14 @@ from .terminal import text
 _SLACK = {torch.bfloat16: 2e-3, torch.float16: 3e-4}
 _SLACK_OF_WIDER_TYPES = 5e-6
 _SLACKS_FROM_EAGER = 20
+_LEAST_FILL = 2**13  # a constant such as -1e4 or -1e9 that stands for minus infinity
 _MOST_ROWS = 12
 _CHUNK = 2**24  # elements widened at a time
 
 Outputs = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Comparison:
     name: str
     largest: float  # difference from eager
@@ -63,11 +64,14 @@ def _compare_runs(target: Target, name: str, steps: terminal.Steps) -> list[Comp
         eager = _outputs(fresh(target))
     if not eager:
         raise BadInput(f"{name} returns no tensors to compare")
+    if not any(output.isfinite().any() for output in eager.values()):
+        raise BadInput(f"{name} returns no finite numbers in eager, so there is nothing to compare")
     steps.begin("Running in higher precision")
     narrow = _narrow_types(target, eager)
     exact = _widened_outputs(target, eager, torch.float32 if narrow else torch.float64)
     steps.begin("Compiling with fuseattn")
-    with blaming(f"{name} fails when compiled"):
+    # Past its limit Dynamo would run eager, which always matches.
+    with blaming(f"{name} fails when compiled"), unlimited_recompiles():
         # Inductor then draws the random numbers that eager draws.
         fused = _outputs(fresh(target), lambda model: compiled(model, "fuseattn", fallback_random=True))
     slack = max((_SLACK[dtype] for dtype in narrow), default=_SLACK_OF_WIDER_TYPES)
@@ -76,8 +80,16 @@ def _compare_runs(target: Target, name: str, steps: terminal.Steps) -> list[Comp
 
 def _outputs(target: Target, wrap: Callable[[Any], Any] = lambda model: model) -> Outputs:
     torch.manual_seed(0)
-    leaves = pytree.tree_leaves_with_path(wrap(target.model)(*target.args, **target.kwargs))
-    return {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+    return dict(_tensors_in(wrap(target.model)(*target.args, **target.kwargs), "output"))
+
+
+def _tensors_in(result: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    for path, leaf in pytree.tree_leaves_with_path(result):
+        if isinstance(leaf, Tensor):
+            yield name + pytree.keystr(path), leaf
+        elif dataclasses.is_dataclass(leaf):
+            for field in dataclasses.fields(leaf):
+                yield from _tensors_in(getattr(leaf, field.name, None), f"{name}{pytree.keystr(path)}.{field.name}")
 
 
 def _narrow_types(target: Target, outputs: Outputs) -> set[torch.dtype]:
@@ -111,10 +123,12 @@ def _compare(name: str, got: Tensor | None, eager: Tensor, exact: Tensor | None,
         *(x.flatten().split(_CHUNK) for x in (got, eager, eager if exact is None else exact)), strict=True
     ):
         have, want, truth = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in chunks)
-        if not torch.equal(have.isfinite(), want.isfinite()):
+        finite, same = have.isfinite() & want.isfinite(), (have == want) | (have.isnan() & want.isnan())
+        if not (finite | same).all():
             fault = "its NaNs or infinities are not eager's"
-        finite = have.isfinite() & want.isfinite() & truth.isfinite()
-        have, want, truth = (x[finite] for x in (have, want, truth))
+        filled = same & (want.abs() >= _LEAST_FILL)  # it would swamp the norm, and so hide any error
+        counted = finite & truth.isfinite() & ~filled
+        have, want, truth = (x[counted] for x in (have, want, truth))
         largest = max(largest, float((have - want).abs().max()) if have.numel() else 0)
         parts = (have - truth, want - truth, truth)
         squares = [total + float(x.norm()) ** 2 for total, x in zip(squares, parts, strict=True)]
