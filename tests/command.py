@@ -49,6 +49,7 @@ def run(capsys, monkeypatch, tmp_path):
     (tmp_path / "models.py").write_text(Path(__file__).with_name("factories.py").read_text())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
     for variable in ("FORCE_COLOR", "TTY_COMPATIBLE", "NO_COLOR"):
         monkeypatch.delenv(variable, raising=False)
 

@@ -198,6 +198,16 @@ def test_what_a_factory_prints_stays_out_of_the_json(run):
     assert json.loads(result.out)["sites"][0]["dtype"] == "bfloat16"
 
 
+def test_a_cast_reaches_what_a_function_closes_over(run):
+    assert run("report models.py:enclosed --json --dtype bfloat16").sites[0]["dtype"] == "bfloat16"
+
+
+def test_a_script_may_parse_arguments(run):
+    sys.argv[1:] = ["report", "script.py:head"]
+    Path("script.py").write_text("import argparse\nargparse.ArgumentParser().parse_args()\nfrom models import head")
+    assert len(run("report script.py:head --json").sites) == 1
+
+
 def test_an_archive(run):
     model, args, kwargs = factories.stack(seq=16)
     args, kwargs = torch.utils._pytree.tree_map(lambda x: torch.zeros_like(x, device="cpu"), (args, kwargs))

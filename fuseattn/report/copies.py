@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -30,12 +31,32 @@ def converted_copies(
 ) -> list[Any]:
     """Private copies with every tensor in them, however deep, on the device and of the type that `floats` gives."""
     memo: dict[int, Any] = {}
-    copies = _copies(parts, memo)
+    enclosed = [cell.cell_contents for part in parts for cell in _closure(part) if _holds_tensors(cell)]
+    copies = _copies([*parts, *enclosed], memo)[: len(parts)]
     for original, tensor in memo.items():
         if isinstance(tensor, Tensor) and id(tensor) != original:
             dtype = floats(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
             tensor.data = tensor.data.to(device or tensor.device, dtype)
-    return copies
+    return [_reclosed(part, memo) if _closure(part) else part for part in copies]
+
+
+def _closure(part: Any) -> tuple[CellType, ...]:
+    return (part.__closure__ or ()) if isinstance(part, FunctionType) else ()
+
+
+def _holds_tensors(cell: CellType) -> bool:
+    try:
+        return isinstance(cell.cell_contents, (Tensor, nn.Module))
+    except ValueError:  # it is empty
+        return False
+
+
+def _reclosed(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    """`deepcopy` shares a function, and with it the model in `lambda x: model(x).logits`."""
+    cells = (CellType(memo[id(cell.cell_contents)]) if _holds_tensors(cell) else cell for cell in _closure(function))
+    copied = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied
 
 
 def _copies(parts: list[Any], memo: dict[int, Any]) -> list[Any]:

@@ -23,6 +23,7 @@ from . import Request, Target
 
 def load(request: Request, device: str | None) -> Target:
     where, _, name = request.name.rpartition(":")
+    sys.argv[1:] = []  # a script that parses its own arguments must not meet the command's
     is_file = where.lower().endswith(".py") or len(Path(where).parts) > 1
     module = _run_file(Path(where).expanduser()) if is_file else _import(where)
     try:
