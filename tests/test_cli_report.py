@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import json
+import os
 import re
 import subprocess
 import sys
@@ -258,6 +259,20 @@ def test_help_needs_no_torch(tmp_path):
         out, modules = imported_by(*command, "--help")
         assert out.startswith("Usage: fuseattn") and max(map(len, out.splitlines())) <= 80
         assert "click" in modules and "torch" not in modules
+
+
+def test_stdout_holds_only_the_result_and_may_close_early(tmp_path):
+    (script := tmp_path / "fuseattn").write_text(
+        "import os\nfrom fuseattn.cli import main, terminal\n"
+        "main.main = lambda _: os.system('echo noise') or terminal.show(['result']) or 0\nmain.run()"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "result\n", "noise\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, script], stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, "noise\n")
 
 
 def test_any_other_import_registers_the_operators():

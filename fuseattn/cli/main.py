@@ -24,7 +24,8 @@ from .targets import Request
 
 _DTYPES = {"float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",), "float32": ("fp32", "f32", "float")}
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
-_TRACEBACK_LOGGERS = ("torch._subclasses.fake_tensor", "torch.export")  # they log what they are about to raise
+# They log what they are about to raise, or that there is no GPU.
+_NOISY_LOGGERS = ("torch._subclasses.fake_tensor", "torch.export", "torch.utils.cpp_extension")
 _QUIET_LIBRARIES = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _TARGETS = """\b
 TARGET is one of:
@@ -174,7 +175,7 @@ def _quietly() -> Iterator[None]:
         return False
 
     with contextlib.ExitStack() as stack:
-        for logger in map(logging.getLogger, _TRACEBACK_LOGGERS):
+        for logger in map(logging.getLogger, _NOISY_LOGGERS):
             logger.addFilter(reject)
             stack.callback(logger.removeFilter, reject)
         caught = stack.enter_context(warnings.catch_warnings(record=True))
@@ -202,7 +203,15 @@ def main(arguments: Sequence[str]) -> int:
     return 2
 
 
+def _reserve_stdout() -> None:
+    """What native code and child processes print then goes to stderr too."""
+    if sys.stdout and sys.stderr:
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
+
+
 def run() -> None:
+    _reserve_stdout()
     if "--debug" not in sys.argv:
         os.environ.update(_QUIET_LIBRARIES | dict(os.environ))
     status = main(sys.argv[1:])

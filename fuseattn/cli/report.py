@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import click
 import torch
 
 from ..cost.gpus import Gpu
@@ -43,7 +42,7 @@ def print_report(
             "gpu": {"name": gpu.name, "ridge": gpu.ridge},
             "sites": list(map(dataclasses.asdict, sites)),
         }
-        click.echo(json.dumps(document, indent=2, allow_nan=False))
+        terminal.write(json.dumps(document, indent=2, allow_nan=False) + "\n")
     else:
         terminal.show([*heading(request, target), *report_parts(findings, gpu, show)])
     return sites

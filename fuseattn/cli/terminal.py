@@ -44,11 +44,22 @@ def table(headings: Sequence[str], words: int = 1) -> Table:
 
 def show(parts: Iterable[RenderableType]) -> None:
     console = _console(sys.stdout)
-    for part in parts:
-        for segments in console.render_lines(part, pad=False):
-            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-            line.rstrip()
-            console.print(line, soft_wrap=True)
+    with console.capture() as captured:
+        for part in parts:
+            for segments in console.render_lines(part, pad=False):
+                line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+                line.rstrip()
+                console.print(line, soft_wrap=True)
+    write(captured.get())
+
+
+def write(result: str) -> None:
+    """A reader that leaves early, as `head` does, must not turn the exit status into that of a failed check."""
+    try:
+        print(result, end="", flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 class Steps:
