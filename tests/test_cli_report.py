@@ -106,7 +106,7 @@ layers.* (4 sites: 0 to 3)
 
   Each site  Before  After
   ----
-  HBM traffic  2.23 GB  <= 21 MB  106x less
+  HBM traffic  2.23 GB  <= 21 MB  >= 106x less
   FLOPs  34.4 GFLOP  <= ...
   FLOP/byte  15.4  ~ ...
   Peak memory  554 MB  8.39 MB  66x less
@@ -181,6 +181,14 @@ def test_the_plot(run):
     head, stack = (" ".join(ElementTree.parse(f"{name}.svg").getroot().itertext()) for name in ("head", "stack"))
     assert "$x^$.py:" in head
     assert all(words in stack for words in ("ridge 295", "layers.*", "key <= query", "depends on the data"))
+
+
+def test_a_plot_that_fails_leaves_the_earlier_one(run, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr("matplotlib.backends.backend_svg.RendererSVG.finalize", None)
+    Path("head.svg").write_text("earlier")
+    assert run("report models.py:head --plot head.svg").status == 2
+    assert Path("head.svg").read_text() == "earlier"
 
 
 def test_colour_follows_the_environment(run, monkeypatch):

@@ -14,6 +14,7 @@ from fuseattn.report.details import tiling_of
 from fuseattn.report.explain import survey
 from fuseattn.report.formulas import formula
 from fuseattn.report.tile_map import Tile, tile_map
+from fuseattn.report.words import in_percent
 from support import positions, qkv, scores
 
 MASKS = {
@@ -108,6 +109,17 @@ def test_an_operand_that_the_kernel_computes_is_read_once():
     q, k, v = qkv(2048, size=64, dtype=torch.bfloat16)
     site = site_of(program, q.repeat(1, 1, 1, 3), k, v, q[0, 0].clone())
     assert site.hbm_bytes_after == 4 * q.nbytes + q[0, 0].nbytes * ("mul" in site.absorbed)
+
+
+def test_operands_of_mixed_types_move_their_own_bytes():
+    q, k, v = qkv(2048, size=64, dtype=torch.float16)
+    site = site_of(lambda q, k, v: (q.float() @ k.float().mT).softmax(-1) @ v.float(), q, k, v)
+    widened = 2 * v.nbytes  # the values are converted ahead of the kernel, which writes a result as wide
+    assert site.hbm_bytes_after == q.nbytes + k.nbytes + (v.nbytes + 2 * widened) + widened
+
+
+def test_a_share_is_rounded_down():
+    assert [in_percent(share) for share in (0, 0.29, 0.487, 0.998, 1)] == ["0%", "29%", "48%", "99%", "100%"]
 
 
 def test_eager_runs_sdpa_as_one_kernel():

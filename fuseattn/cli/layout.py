@@ -19,7 +19,7 @@ from ..report.details import peak_flops, roofline_seconds, score_count, tiling_o
 from ..report.formulas import formula
 from ..report.sites import NO_ATTENTION, Site, absorbed_text, headline
 from ..report.tile_map import Tile, share
-from ..report.words import WIDTH, counted, in_bytes, in_flops, in_seconds, rounded
+from ..report.words import WIDTH, counted, in_bytes, in_flops, in_percent, in_seconds, rounded
 from .rows import Row, rows_of
 from .terminal import table, text
 
@@ -85,9 +85,9 @@ def _fused_facts(row: Row, fusion: Fusion) -> _Facts:
     site, plan = row.site, fusion.estimate.plan
     shapes = zip("qkv", (site.query_shape, site.key_shape, site.value_shape), strict=True)
     tensors = enumerate(fusion.attention.slots.tensors)
-    skipped = f"{'>= ' * site.masked_by_data}{site.tiles_skipped:.0%} skipped"
+    skipped = f"{row.at_least}{in_percent(row.mean('tiles_skipped'))} skipped"
     if likely := share(tiling_of(fusion), Tile.SKIPPED_IF_ANCHORED):
-        skipped += f"; >= {likely:.0%} if every query sees a key"
+        skipped += f"; >= {in_percent(likely)} if every query sees a key"
     return {
         "Shapes": "  ".join([*(f"{name} {list(shape or ())}" for name, shape in shapes), f"{site.dtype}"]),
         "Mask": site.mask or "none",
@@ -124,7 +124,7 @@ def _figures(row: Row, fusion: Fusion) -> Table:
     figures.columns[-1].justify = "left"
     for label, field, unit in (("HBM traffic", "hbm_bytes", in_bytes), ("FLOPs", "flops", in_flops)):
         before, after = row.mean(f"{field}_before"), row.mean(f"{field}_after")
-        figures.add_row(label, unit(before), row.at_most + unit(after), _saving(before, after))
+        figures.add_row(label, unit(before), row.at_most + unit(after), _saving(before, after, row.at_least))
     ridge = f"ridge {peak_flops(fusion) / fusion.gpu.bandwidth:.0f}"
     intensities = rounded(row.intensity("before")), "~ " * row.site.masked_by_data + rounded(row.intensity("after"))
     figures.add_row("FLOP/byte", *intensities, text(ridge, "dim"))
@@ -136,8 +136,8 @@ def _figures(row: Row, fusion: Fusion) -> Table:
     return figures
 
 
-def _saving(before: float, after: float) -> Text:
-    return text(f"{rounded(before / after)}x less" if before > 1.05 * after > 0 else "", "green")
+def _saving(before: float, after: float, bound: str = "") -> Text:
+    return text(f"{bound}{rounded(before / after)}x less" if before > 1.05 * after > 0 else "", "green")
 
 
 def _totals(rows: Sequence[Row]) -> Table:

@@ -66,11 +66,12 @@ def _plot_file(_: click.Context, __: click.Parameter, path: Path | None) -> Path
     if path is None:
         return None
     require("matplotlib", "plot", "--plot")
+    path = path.expanduser()
     if path.suffix.lower() not in _PLOT_FORMATS:
         raise BadInput(f"cannot plot to {path}: its name must end in one of {', '.join(_PLOT_FORMATS)}")
     if not path.parent.is_dir():
         raise BadInput(f"cannot plot to {path}: no such folder")
-    return path
+    return path.absolute()  # a factory may change the working folder
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=_TARGETS, invoke_without_command=True)

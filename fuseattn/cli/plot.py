@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..cost.problem import ceil_div
 from ..passes.findings import Finding, Fusion
 from ..report.details import peak_flops, roofline_seconds, tiling_of
 from ..report.tile_map import Tile, Tiling, tile_map
-from ..report.words import printable
+from ..report.words import in_percent, printable
 from .rows import Row, rows_of
 
 _STYLE: Any = {"text.usetex": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
@@ -53,7 +54,9 @@ def draw(findings: Sequence[Finding], gpu: Gpu, path: Path) -> None:
             drawn = sorted({Tile(kind) for tiling in masks for kind in tile_map(tiling)[0].unique().tolist()})
             patches = [Patch(label=_TILES[kind][0], facecolor=_TILES[kind][1], edgecolor="0.6") for kind in drawn]
             panels[1].legend(handles=patches, loc="outside lower center", ncols=3, frameon=False)
-        figure.savefig(path, dpi=150)
+        # Saved straight to the file, a failure would leave a stump in place of an earlier plot.
+        figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=150)
+    path.write_bytes(picture.getvalue())
 
 
 def _label(words: str, width: int, lines: int) -> str:
@@ -74,7 +77,7 @@ def _roofline(axes: Axes, rows: Sequence[tuple[Row, Fusion]], gpu: Gpu) -> list[
         axes.plot(*before, "o", color=colour, mfc="white", ms=7, zorder=3)
         axes.plot(*after, "o", color=colour, ms=7, zorder=3)
         axes.annotate("", after, before, arrowprops={"arrowstyle": "->", "color": colour, "shrinkA": 5, "shrinkB": 5})
-        skipped = f", {row.at_most.replace('<', '>')}{row.mean('tiles_skipped'):.0%} skipped" * bool(row.site.mask)
+        skipped = f", {row.at_least}{in_percent(row.mean('tiles_skipped'))} skipped" * bool(row.site.mask)
         count = f" ({len(row.sites)} sites)" * (len(row.sites) > 1)
         handles.append(marker(_label(f"{row.label}{count}: {row.site.variant}{skipped}", 110, 1), colour))
 
@@ -84,7 +87,7 @@ def _roofline(axes: Axes, rows: Sequence[tuple[Row, Fusion]], gpu: Gpu) -> list[
         corners = [min(*intensities, ridge) / 3, ridge, max(*intensities, gpu.ridge) * 3]
         axes.plot(corners, [min(peak, x * gpu.bandwidth) / _TERA for x in corners], color="0.25", lw=1.5)
         words = f"ridge {ridge:.0f} FLOP/byte, {peak / _TERA:.0f} TFLOP/s in {bits} bits"
-        axes.annotate(words, (ridge, peak / _TERA), (0, 8), textcoords="offset points", ha="center")
+        axes.annotate(words, (corners[-1], peak / _TERA), (-4, 6), textcoords="offset points", ha="right")
     axes.set(xscale="log", yscale="log", xlabel="FLOP/byte of HBM traffic", ylabel="TFLOP/s")
     axes.set_title(_label(f"Attention on the {gpu.name}", 80, 1), loc="left", fontweight="bold")
     axes.margins(x=0, y=0.12)

@@ -6,6 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 
+from ..ir.dtypes import TORCH_DTYPES
 from ..ir.expr import AXES, find
 from . import locate
 from .match import Attention
@@ -82,12 +83,23 @@ class Traffic:
             reached += most
         tensors = enumerate(attention.slots.tensors)
         loaded = sum(min(self.stored_bytes(value), reached[slot] * value.dtype.itemsize) for slot, value in tensors)
-        never_stored = sum(self.operand_bytes(attention, which) for which in range(3) if spec.operands[which])
-        return loaded - never_stored + sum(self.stored_bytes(view.value) for view in attention.row_outputs)
+        statistics = sum(self.stored_bytes(view.value) for view in attention.row_outputs)
+        return loaded + statistics + self._beyond_plain_operands(attention)
 
-    def operand_bytes(self, attention: Attention, which: int) -> int:
-        variables = attention.operands[which].view.variables
-        return self.sizes.count(variable.size for variable in variables) * attention.dtypes[which].itemsize
+    def _beyond_plain_operands(self, attention: Attention) -> int:
+        """The cost model takes the operands and the result to be stored, all in the operands' widest type."""
+        spec, widest = attention.spec, max(dtype.itemsize for dtype in attention.dtypes)
+        results = self.sizes.count(map(attention.axes.size, ("batch", "head", "group", "query", "feature")))
+        total = results * (TORCH_DTYPES[spec.dtype].itemsize - widest)
+        for which, (operand, dtype) in enumerate(zip(attention.operands, attention.dtypes, strict=True)):
+            stored = operand.view.value.dtype
+            conversion = (stored.itemsize + dtype.itemsize) * (stored != dtype)
+            moved = 0 if spec.operands[which] else conversion + dtype.itemsize
+            total += self.operand_elements(attention, which) * (moved - widest)
+        return total
+
+    def operand_elements(self, attention: Attention, which: int) -> int:
+        return self.sizes.count(variable.size for variable in attention.operands[which].view.variables)
 
 
 def _is_idle_dropout(value: Value) -> bool:

@@ -114,7 +114,7 @@ def _allocated(fusion: Fusion, tiling: Tiling) -> int:
     total = fusion.traffic.stored_bytes(fusion.match.result.value) + 4 * rows * len(attention.row_outputs)
     for which, operand in enumerate(attention.operands):
         if operand.view.value.dtype != attention.dtypes[which] and not attention.spec.operands[which]:
-            total += fusion.traffic.operand_bytes(attention, which)
+            total += fusion.traffic.operand_elements(attention, which) * attention.dtypes[which].itemsize
     if splits > 1:
         total += 4 * rows * splits * (problem.value_size + 2)
     if tiling.scheduled:

@@ -29,6 +29,11 @@ def in_seconds(seconds: float) -> str:
     return _scaled(seconds * 1e9, ("ns", "us", "ms", "s"))
 
 
+def in_percent(share: float) -> str:
+    """Rounded down, so that a lower bound stays one and only all is 100%."""
+    return f"{int(100 * share + 1e-9)}%"
+
+
 def rounded(number: float) -> str:
     """To three figures, but with every digit before the point."""
     return f"{number:,.0f}" if number >= 999.5 else f"{number:.3g}"
