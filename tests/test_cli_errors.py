@@ -155,6 +155,14 @@ error: cannot read the config of model: JSONDecodeError: Unterminated string sta
     )
 
 
+def test_a_model_that_needs_its_weights(run):
+    pytest.importorskip("transformers")
+    write_config(
+        {"model_type": "switch_transformers", "num_layers": 2, "num_sparse_encoder_layers": 1, "num_experts": 2}
+    )
+    assert errors(run, "report hf:model --seq 8").endswith("build it in a factory\n")
+
+
 def test_remote_code_never_runs(run):
     pytest.importorskip("transformers")
     write_config(TINY_LLAMA | {"architectures": None, "auto_map": {"AutoConfig": "x.Config", "AutoModel": "x.Model"}})

@@ -242,6 +242,7 @@ ONE_LAYER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
 KINDS = {
     "vit": (ONE_LAYER, "", [(197, 197)]),
     "clip": ({"text_config": ONE_LAYER, "vision_config": ONE_LAYER}, "--seq 9", [(9, 9), (50, 50)]),
+    "audio-spectrogram-transformer": (ONE_LAYER, "", [(1214, 1214)]),
     "mixtral": (ONE_LAYER | {"num_key_value_heads": 1}, "--seq 9", [(9, 9)]),
     "whisper": ({"encoder_layers": 1, "decoder_layers": 1}, "--seq 9 --decode", [(1, 9), (1, 1500)]),
 }

@@ -20,6 +20,8 @@ def cause(error: BaseException) -> str:
         error = inner
     if type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException"):
         return f"it reads a tensor's values ({error}), and has no weights here; build it in a factory"
+    if "_apply(): Couldn't swap" in str(error):
+        return "it converts its weights as it runs, and has none here; build it in a factory"
     paragraph = textwrap.shorten(str(error).strip().split("\n\n")[0], _LONGEST_CAUSE, placeholder=" ...")
     return f"{type(error).__name__}: {paragraph}" if paragraph else type(error).__name__
 

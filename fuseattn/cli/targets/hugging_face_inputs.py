@@ -32,7 +32,7 @@ def example_inputs(model: Any, request: Request, dtype: torch.dtype) -> tuple[di
     length = request.seq or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     beyond = f" (past its {limit} positions)" if limit and length > limit else ""
     inputs = {each: _input(each, config, batch, length, dtype) for each in names}
-    has_length = any(each.endswith(("_ids", "input_values")) for each in names)
+    has_length = any(each.endswith("_ids") for each in names) or hasattr(config, "conv_stride")
     if request.seq and not has_length:
         raise BadInput(f"--seq cannot apply: the config sets the size of {name}'s {names[0]}")
     if not request.decode:
@@ -65,7 +65,9 @@ def _input(name: str, config: Any, batch: int, length: int, dtype: torch.dtype) 
         for kernel, stride in zip(reversed(config.conv_kernel), reversed(config.conv_stride), strict=True):
             length = (length - 1) * stride + kernel
         return torch.randn(batch, length, dtype=dtype)
-    raise BadInput(f"cannot make {name} for a {config.model_type} model; pass its inputs from a factory")
+    if name == "input_values" and hasattr(config, "num_mel_bins"):
+        return torch.randn(batch, config.max_length, config.num_mel_bins, dtype=dtype)
+    raise BadInput(f"cannot make {name} for model type '{config.model_type}'; pass its inputs from a factory")
 
 
 def _next_step(model: Any, inputs: dict[str, Any], growing: str, cache_name: str) -> dict[str, Any]:
