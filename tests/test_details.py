@@ -10,6 +10,7 @@ from expecttest import assert_expected_inline
 import fuseattn
 from fuseattn.ir.build import apply
 from fuseattn.ir.expr import SCORE
+from fuseattn.report.copies import private_copies
 from fuseattn.report.details import tiling_of
 from fuseattn.report.explain import survey
 from fuseattn.report.formulas import formula
@@ -126,6 +127,12 @@ def test_eager_runs_sdpa_as_one_kernel():
     q, k, v = qkv(2048)
     site = site_of(lambda *args: F.scaled_dot_product_attention(*args), q, k, v)
     assert (site.hbm_bytes_before, site.peak_bytes_before, site.absorbed) == (4 * q.nbytes, q.nbytes, ())
+
+
+def test_every_part_is_copied():
+    parts = [part for _ in range(20) for part in ([torch.ones(1)], torch.nn.Sequential(torch.nn.Linear(1, 1)))]
+    for part, copy in zip(parts, private_copies(parts), strict=True):
+        assert copy is not part and copy[0] is not part[0]
 
 
 def test_a_fault_in_the_details_leaves_the_site_fused(monkeypatch):

@@ -87,6 +87,8 @@ def _copied(part: Any, memo: dict[int, Any], opened: set[int]) -> Any:
                 if id(member) not in opened:
                     _copied(member, memo, opened)
         else:
+            # `deepcopy` keeps the originals alive under its memo's id, which the next new dict may be given.
+            memo.setdefault(id(memo), []).extend(trial.pop(id(trial), ()))
             memo.update(trial)
             return result
     memo[id(part)] = part
