@@ -113,7 +113,13 @@ error: --seq cannot apply: a .pt2 archive has the shapes and types that it was e
     )
     with zipfile.ZipFile("other.pt2", "w") as other:
         other.writestr("notes.txt", "")
-    assert "error: other.pt2 is damaged, or is no archive that torch VERSION" in errors(run, "report other.pt2")
+    assert_expected_inline(
+        errors(run, "report other.pt2"),
+        """\
+$ report other.pt2
+error: other.pt2 is damaged, or is no archive that torch VERSION can load on this machine (--debug shows why)
+""",
+    )
 
 
 def test_configs(run):

@@ -24,8 +24,11 @@ def load(request: Request, device: str | None) -> Target:
         if not zipfile.is_zipfile(file):
             raise BadInput(f"{path} is truncated, or is no archive from torch.export.save")
         file.seek(0)
-        with blaming(f"{path} is damaged, or is no archive that torch {torch.__version__} can load"):
+        try:
             program = torch.export.load(file)
+        except Exception as error:  # torch logs the cause, and raises a pointer to that log
+            unfit = f"is no archive that torch {torch.__version__} can load on this machine"
+            raise BadInput(f"{path} is damaged, or {unfit} (--debug shows why)") from error
     if program.example_inputs is None:
         raise BadInput(f"{path} was saved without its example inputs")
     args, kwargs = program.example_inputs
