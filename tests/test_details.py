@@ -10,7 +10,7 @@ from expecttest import assert_expected_inline
 import fuseattn
 from fuseattn.ir.build import apply
 from fuseattn.ir.expr import SCORE
-from fuseattn.report.copies import private_copies
+from fuseattn.report import copies
 from fuseattn.report.details import tiling_of
 from fuseattn.report.explain import survey
 from fuseattn.report.formulas import formula
@@ -129,10 +129,11 @@ def test_eager_runs_sdpa_as_one_kernel():
     assert (site.hbm_bytes_before, site.peak_bytes_before, site.absorbed) == (4 * q.nbytes, q.nbytes, ())
 
 
-def test_every_part_is_copied():
-    parts = [part for _ in range(20) for part in ([torch.ones(1)], torch.nn.Sequential(torch.nn.Linear(1, 1)))]
-    for part, copy in zip(parts, private_copies(parts), strict=True):
-        assert copy is not part and copy[0] is not part[0]
+def test_a_memo_holds_no_id_that_a_new_object_could_take():
+    parts, memo = [[torch.ones(1)], torch.nn.Linear(1, 1)], {}
+    copies._copies(parts, memo)
+    alive = {id(memo), *map(id, [*parts[1].parameters(), *memo.get(id(memo), ())])}
+    assert memo.keys() - {"torch"} <= alive  # torch files storages under its name
 
 
 def test_a_fault_in_the_details_leaves_the_site_fused(monkeypatch):
