@@ -113,7 +113,13 @@ error: --seq cannot apply: a .pt2 archive has the shapes and types that it was e
     )
     with zipfile.ZipFile("other.pt2", "w") as other:
         other.writestr("notes.txt", "")
-    assert "error: other.pt2 is damaged, or is no archive that torch VERSION" in errors(run, "report other.pt2")
+    assert_expected_inline(
+        errors(run, "report other.pt2"),
+        """\
+$ report other.pt2
+error: other.pt2 is damaged, or is no archive that torch VERSION can load on this machine (--debug shows why)
+""",
+    )
 
 
 def test_configs(run):
@@ -153,6 +159,14 @@ $ report hf:model
 error: cannot read the config of model: JSONDecodeError: Unterminated string starting at: line 1 column 16 (char 15)
 """,
     )
+
+
+def test_a_model_that_needs_its_weights(run):
+    pytest.importorskip("transformers")
+    write_config(
+        {"model_type": "switch_transformers", "num_layers": 2, "num_sparse_encoder_layers": 1, "num_experts": 2}
+    )
+    assert errors(run, "report hf:model --seq 8").endswith("build it in a factory\n")
 
 
 def test_remote_code_never_runs(run):

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import json
+import os
 import re
 import subprocess
 import sys
@@ -105,7 +106,7 @@ layers.* (4 sites: 0 to 3)
 
   Each site  Before  After
   ----
-  HBM traffic  2.23 GB  <= 21 MB  106x less
+  HBM traffic  2.23 GB  <= 21 MB  >= 106x less
   FLOPs  34.4 GFLOP  <= ...
   FLOP/byte  15.4  ~ ...
   Peak memory  554 MB  8.39 MB  66x less
@@ -182,6 +183,14 @@ def test_the_plot(run):
     assert all(words in stack for words in ("ridge 295", "layers.*", "key <= query", "depends on the data"))
 
 
+def test_a_plot_that_fails_leaves_the_earlier_one(run, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr("matplotlib.backends.backend_svg.RendererSVG.finalize", None)
+    Path("head.svg").write_text("earlier")
+    assert run("report models.py:head --plot head.svg").status == 2
+    assert Path("head.svg").read_text() == "earlier"
+
+
 def test_colour_follows_the_environment(run, monkeypatch):
     assert "\x1b" not in run("report models.py:no_attention").out
     monkeypatch.setenv("TERM", "xterm")
@@ -196,6 +205,16 @@ def test_what_a_factory_prints_stays_out_of_the_json(run):
     result = run("report MODELS.PY:small --json --dtype bfloat16")
     assert result.err == "building\n"
     assert json.loads(result.out)["sites"][0]["dtype"] == "bfloat16"
+
+
+def test_a_cast_reaches_what_a_function_closes_over(run):
+    assert run("report models.py:enclosed --json --dtype bfloat16").sites[0]["dtype"] == "bfloat16"
+
+
+def test_a_script_may_parse_arguments(run):
+    sys.argv[1:] = ["report", "script.py:head"]
+    Path("script.py").write_text("import argparse\nargparse.ArgumentParser().parse_args()\nfrom models import head")
+    assert len(run("report script.py:head --json").sites) == 1
 
 
 def test_an_archive(run):
@@ -223,6 +242,7 @@ ONE_LAYER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
 KINDS = {
     "vit": (ONE_LAYER, "", [(197, 197)]),
     "clip": ({"text_config": ONE_LAYER, "vision_config": ONE_LAYER}, "--seq 9", [(9, 9), (50, 50)]),
+    "audio-spectrogram-transformer": (ONE_LAYER, "", [(1214, 1214)]),
     "mixtral": (ONE_LAYER | {"num_key_value_heads": 1}, "--seq 9", [(9, 9)]),
     "whisper": ({"encoder_layers": 1, "decoder_layers": 1}, "--seq 9 --decode", [(1, 9), (1, 1500)]),
 }
@@ -248,6 +268,20 @@ def test_help_needs_no_torch(tmp_path):
         out, modules = imported_by(*command, "--help")
         assert out.startswith("Usage: fuseattn") and max(map(len, out.splitlines())) <= 80
         assert "click" in modules and "torch" not in modules
+
+
+def test_stdout_holds_only_the_result_and_may_close_early(tmp_path):
+    (script := tmp_path / "fuseattn").write_text(
+        "import os\nfrom fuseattn.cli import main, terminal\n"
+        "main.main = lambda _: os.system('echo noise') or terminal.show(['result']) or 0\nmain.run()"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "result\n", "noise\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, script], stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, "noise\n")
 
 
 def test_any_other_import_registers_the_operators():

@@ -1,5 +1,6 @@
 """`fuseattn verify`, `fuseattn bench` and the examples, which all really run."""
 
+import dataclasses
 import importlib
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 import factories
 from fuseattn import ops
+from fuseattn.cli import bench, timing, verify
 
 
 def numbers(out, label):
@@ -35,6 +37,32 @@ def test_verify_finds_a_wrong_kernel(run, monkeypatch, factor):
     assert result.status == 1 and "FAIL" in result.out and result.out.endswith("Does not match eager.\n")
 
 
+@pytest.mark.parametrize(
+    ("got", "eager", "passes"),
+    [
+        ([1, -1e9], [1, -1e9], True),
+        ([1.1, -1e9], [1, -1e9], False),
+        ([1, -2e9], [1, -1e9], False),
+        ([1, torch.nan, -torch.inf], [1, torch.nan, -torch.inf], True),
+        ([1, torch.nan], [1, -torch.inf], False),
+        ([1, torch.inf], [1, -torch.inf], False),
+    ],
+)
+def test_huge_numbers_hide_no_error(got, eager, passes):
+    got, eager = torch.tensor(got), torch.tensor(eager)
+    assert verify._compare("", got, eager, eager.double(), 5e-6).passes == passes
+
+
+def test_verify_looks_inside_dataclasses():
+    result = dataclasses.make_dataclass("Result", ["logits", "note"])([x := torch.ones(1)], "")
+    assert dict(verify._tensors_in((None, result), "output")) == {"output[1].logits[0]": x}
+
+
+def test_verify_needs_numbers_to_compare(run):
+    result = run("verify models.py:overflows")
+    assert result.status == 2 and "returns no finite numbers in eager" in result.err
+
+
 def test_verify_a_program_that_fixes_its_types(run):
     class Cast(factories.Causal):
         def forward(self, q, k, v):
@@ -52,6 +80,22 @@ def test_bench(run):
     time = r" +[1-9][\d.]* [um]?s"
     for line in (rf"Inductor{time} +1\.00x", rf"fuseattn{time} +[\d.]+x", rf"models.py:\d+ +\w+ +1{time}{time}"):
         assert re.search(f"(?m)^{line}", result.out), result.out
+
+
+def test_bench_goes_on_if_inductor_runs_out_of_memory(run, monkeypatch):
+    def full(graph, inputs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setitem(bench._BACKENDS, "Inductor", full)
+    result = run("bench models.py:small")
+    assert result.status == 0 and re.search("Inductor +out of memory", result.out)
+
+
+def test_copies_of_operands_fill_the_cache_and_keep_their_strides():
+    q, mask = torch.randn(8, 8).T, torch.ones(64).expand(1000, 64)
+    sets = timing._operand_sets((q, [mask], "spec"), wanted_bytes=3 * 512)
+    assert [(q.stride(), mask.stride()) for q, (mask,), _ in sets] == [((1, 8), (0, 1))] * 4
+    assert len({q.data_ptr() for q, _, _ in sets}) == 4
 
 
 @pytest.mark.parametrize("command", ["verify", "bench"])
