@@ -91,3 +91,9 @@ def test_a_known_gpu_takes_its_row_and_another_an_estimate():
     assert (pcie.bandwidth, pcie.half_flops) == (2e12, pytest.approx(H100.half_flops * 114 / 132))
     l40 = identify(DeviceProperties("NVIDIA L40S", (8, 9), 142, 96 * MIB, 99 * KIB))
     assert l40.half_flops == pytest.approx(GPUS["RTX 4090"].half_flops * 142 / 128)
+
+
+def test_a_window_in_decode_reads_only_its_keys():
+    windowed = replace(DECODE, density=256 / DECODE.keys)
+    assert choose(windowed, H100).hbm_bytes == DECODE.query_bytes + 8 * 256 * 2 * 128 * 2
+    assert choose(replace(PREFILL, density=0.5), H100).hbm_bytes == PREFILL.query_bytes + PREFILL.key_bytes

@@ -12,7 +12,7 @@ from fuseattn.ir.dtypes import DType
 from fuseattn.ir.evaluate import Captured, evaluate
 from fuseattn.ir.expr import SCORE, const, index, load
 from fuseattn.ir.masks import find_mask, without_mask
-from fuseattn.ir.scores import distance_function, separate_distances, split_scale
+from fuseattn.ir.scores import distance_function, ranges_apart, separate_distances, split_scale
 from fuseattn.ir.tiles import RowBounds, key_ranges
 
 QUERIES, KEYS = 23, 31
@@ -143,3 +143,11 @@ def test_a_lookup_by_distance_is_tabulated():
 def test_separating_distances_changes_no_value(distance, tile):
     converted = apply("cast", distance, dtype=DType.FLOAT32)
     assert torch.equal(*torch.broadcast_tensors(on_tile(separate_distances(converted), tile), on_tile(converted, tile)))
+
+
+@seeded
+@given(conditions, conditions, tiles, st.sampled_from([all_of, any_of]))
+def test_setting_ranges_apart_changes_no_value(first, second, tile, join):
+    score = apply("mul", where(join(first, apply("le", KEY, QUERY), second), SCORE, -3.0), 2.0)
+    dots = torch.randn(tile[1] - tile[0] + 1, KEYS)
+    assert torch.equal(*torch.broadcast_tensors(*(on_tile(x, tile, score=dots) for x in (ranges_apart(score), score))))

@@ -83,7 +83,8 @@ def estimate(plan: Plan, problem: Problem, gpu: Gpu) -> Estimate:
     if plan.splits > 1:
         seconds += _LAUNCH_SECONDS + 2 * partial_bytes / bandwidth
     spilled = 2 * partial_bytes if partial_bytes > gpu.l2_bytes // 2 else 0
-    return Estimate(plan, seconds, problem.query_bytes + key_bytes + spilled)
+    seen = min(1, problem.density + (problem.queries - 1) / problem.keys)  # as by a window that slides with the queries
+    return Estimate(plan, seconds, problem.query_bytes + round(key_bytes * seen) + spilled)
 
 
 def _key_traffic(plan: Plan, problem: Problem, gpu: Gpu) -> int:

@@ -76,6 +76,34 @@ def matrix_load(score: Expr) -> Expr | None:
     return None
 
 
+def is_key_range(condition: Expr) -> bool:
+    """Whether it only compares the key with limits that are the same all along a row."""
+    if condition.op in ("logical_and", "logical_or"):
+        return all(map(is_key_range, condition.args))
+    return condition.op == "le" and [arg.op for arg in condition.args if arg.reads & {"key", "score"}] == ["key"]
+
+
+def ranges_apart(score: Expr) -> Expr:
+    """Splits each choice by a range of keys and something else in two, which the simplifier would join again."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk(score):
+        args = tuple(done[arg] for arg in expr.args)
+        done[expr] = expr if args == expr.args else node(expr.op, expr.dtype, args, expr.value, reads=expr.reads)
+        if expr.op == "where" and expr.dtype.is_float and (join := args[0].op) in ("logical_and", "logical_or"):
+            parts = _joined_by(join, args[0])
+            ranges, others = ([part for part in parts if is_key_range(part) is wanted] for wanted in (True, False))
+            if ranges and others:
+                outer, inner = (functools.reduce(functools.partial(apply, join), some) for some in (ranges, others))
+                rest = node("where", expr.dtype, (inner, *args[1:]))
+                branches = (rest, args[2]) if join == "logical_and" else (args[1], rest)
+                done[expr] = node("where", expr.dtype, (outer, *branches))
+    return done[score]
+
+
+def _joined_by(op: str, condition: Expr) -> list[Expr]:
+    return [part for arg in condition.args for part in _joined_by(op, arg)] if condition.op == op else [condition]
+
+
 def key_vectors(*scores: Expr) -> list[Expr]:
     """The largest parts that load something and vary with the key alone, which every row of a tile shares."""
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from ..ir.build import apply, key_side, summed
 from ..ir.dtypes import DType
 from ..ir.expr import INDEX_LIMIT, Expr, const, walk
+from ..ir.scores import is_key_range
 from ..ir.table import OPS
 
 _SIZES = ("queries", "keys", "features")
@@ -90,14 +91,8 @@ class Printer:
             limit = apply("minimum", apply("maximum", right if left.op == "key" else left, -1), INDEX_LIMIT)
             return f"helpers.{'keys_up_to' if left.op == 'key' else 'keys_from'}({self.name(limit)}, tile[1][0])"
 
-        ranges: set[Expr] = set()
         for expr in walk(root, closed=self._given):
-            joins = expr.op in ("logical_and", "logical_or") and ranges.issuperset(expr.args)
-            limits = expr.op == "le" and [arg.op for arg in expr.args if arg.reads & {"key", "score"}] == ["key"]
-            if joins or (limits and expr not in self._given):
-                ranges.add(expr)
-        for expr in walk(root, closed=self._given):
-            if _selects_scores(expr) and expr.args[0] in ranges:
+            if _selects_scores(expr) and is_key_range(expr.args[0]) and expr.args[0] not in self._given:
                 word, (chosen, other) = bits(expr.args[0]), map(self.name, expr.args[1:])
                 self._define(expr, self._rounded(expr, f"helpers.select_by_bit({word}, tile[1][1], {chosen}, {other})"))
 

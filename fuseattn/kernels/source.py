@@ -13,7 +13,14 @@ from ..ir.dtypes import DType
 from ..ir.expr import Expr, const, find, index, walk
 from ..ir.masks import Mask, find_mask, without_mask
 from ..ir.rows import pieces, tile_loads
-from ..ir.scores import distance_function, key_vectors, separate_distances, split_scale, with_distance_table
+from ..ir.scores import (
+    distance_function,
+    key_vectors,
+    ranges_apart,
+    separate_distances,
+    split_scale,
+    with_distance_table,
+)
 from ..ir.spec import Spec
 from ..ir.tiles import KEYS, RowBounds, key_ranges
 from .printer import Printer, Signature, held_type
@@ -53,6 +60,8 @@ def _scores(spec: Spec, setting: Setting) -> SiteSource:
         bodies[name] = separate_distances(body) if half else body
     if setting.ragged:
         bodies["masked"] = _hidden_past_the_end(bodies["masked"])
+    if setting.hopper:
+        bodies["masked"] = ranges_apart(bodies["masked"])
     vectors = key_vectors(*bodies.values())[:MAX_KEY_VECTORS] if setting.hopper else []
     given = {vector: f"tile[2][{n}]" for n, vector in enumerate(vectors)} | ({staged: "tile[3]"} if staged else {})
     functions = []

@@ -37,7 +37,7 @@ def plan_walk(
 def key_start(step: tl.tensor, walk: tl.tuple, schedule: tl.tuple, tiles: tl.constexpr) -> tl.tensor:
     if tiles.schedule_keys:
         ratio: tl.constexpr = tiles.schedule_keys // tiles.keys
-        tile = (tl.load(schedule[0] + walk[2] + step // ratio) - step // ratio) * ratio + step
+        tile = (tl.load(schedule[0] + (walk[2] + step // ratio)) - step // ratio) * ratio + step
     else:
         high, full_low, full_high = walk[2:]
         above = high - full_high

@@ -76,7 +76,7 @@ def _with_prologue(found: Match, which: int, sizes: Sizes, pays: Pays) -> Match:
     prologue = lift_prologue(attention.indexer, operand, axes, attention.slots, found.region, kept)
     if prologue is None or not can_wait(prologue.loaded, found.result.value.step, root):
         return found
-    # Where Inductor runs a kernel over the operand anyway, as for a normalisation, that one does this work for free.
+    # Where Inductor runs a kernel over the operand anyway, as for a layer norm, that one does this work for free.
     if any(sizes.count(value.shape) >= elements and not _is_stored(value) for value in prologue.loaded):
         return found
     rows = tuple(prologue.expr if n == which else row for n, row in enumerate(attention.spec.operands))

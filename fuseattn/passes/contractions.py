@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from .index import ZERO, Index, Position
@@ -99,17 +99,17 @@ def candidates(trace: Trace, sizes: Sizes) -> Iterator[Candidate]:
 def _is_normalised(exp: Value) -> bool:
     """Whether an exponential is part of a softmax written out by hand: it is summed, or shifted by a log-sum-exp."""
     twins = [user for user in exp.inputs[0].users if user.name == "exp"]
-    after = _nearby(twins, lambda value: value.users, steps=3)
-    before = _nearby([exp], lambda value: value.inputs, steps=4)
+    after = nearby(twins, lambda value: value.users if can_follow(value) else (), steps=3)
+    before = nearby([exp], lambda value: value.inputs if can_follow(value) else (), steps=4)
     summed = any(value.name == "sum" and not as_contraction(value) for value in after)
     return summed or any(value.name in ("logsumexp", "_log_softmax") for value in before)
 
 
-def _nearby(start: list[Value], neighbours: Callable[[Value], list[Value]], steps: int) -> set[Value]:
-    """What a few steps reach through elementwise operators and views."""
-    found = set(start)
+def nearby(start: list[Value], neighbours: Callable[[Value], Iterable[Value]], steps: int) -> set[Value]:
+    found = edge = set(start)
     for _ in range(steps):
-        found |= {neighbour for value in found if can_follow(value) for neighbour in neighbours(value)}
+        edge = {neighbour for value in edge for neighbour in neighbours(value)} - found
+        found = found | edge
     return found
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 
-from .contractions import as_contraction
+from .contractions import as_contraction, nearby
 from .lift import can_follow
 from .normalisers import SOFTMAXES
 from .operands import FLOATS
@@ -75,15 +75,7 @@ def _serves_another_attention(user: Value, value: Value) -> bool:
     if any(found and user in found.values for found in map(as_contraction, user.live_users())):
         return True
     sides = [side for side in user.inputs if side is not value]
-    earlier = _reached(sides, lambda x: () if x.replaced or as_contraction(x) else x.inputs)
+    earlier = nearby(sides, lambda x: () if x.replaced or as_contraction(x) else x.inputs, _MAX_DISTANCE)
     products = [x for x in earlier if not x.replaced and as_contraction(x)]
-    later = _reached(products, lambda x: x.live_users() if x in products or can_follow(x) else ())
+    later = nearby(products, lambda x: x.live_users() if x in products or can_follow(x) else (), _MAX_DISTANCE)
     return any(x.name in (*SOFTMAXES, "_log_softmax", "exp") for x in later)
-
-
-def _reached(start: list[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
-    found = edge = set(start)
-    for _ in range(_MAX_DISTANCE):
-        edge = {neighbour for value in edge for neighbour in neighbours(value)} - found
-        found = found | edge
-    return found
