@@ -159,3 +159,10 @@ pool\\x1b[31m
 HBM traffic, eager operator by operator -> now: 1.5 GB -> 12 MB (125.0x less)""",
     )
     assert str(fuseattn.explain(nn.ReLU(), torch.ones(3))) == "fuseattn found no attention."
+
+
+def test_a_module_in_a_closure_has_its_own_names():
+    layers = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)).eval()
+    with torch.no_grad():
+        (site,) = fuseattn.explain(lambda x: layers(x), torch.randn(2, 9, 16)).sites
+    assert site.module.startswith("0")

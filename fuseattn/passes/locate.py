@@ -15,7 +15,7 @@ from .torch_private import TORCH_ATTENTION_NAMES
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # Dynamo names a module by the Python expression that reaches it.
-_DYNAMO_ROOT = re.compile(r"(getattr\()*[LG]\['[^']*'\](\.__self__)?")
+_DYNAMO_ROOT = re.compile(r"(getattr\()*[LG]\['[^']*'\](\.__self__|\.__closure__\[\d+\]\.cell_contents)*")
 _DYNAMO_STEP = re.compile(rf"(?:\._modules)?\[({_QUOTED}|0|-?[1-9][0-9]*)\]|, ({_QUOTED})\)")
 _TORCH = Path(torch.__file__).parent
 _OURS = Path(__file__).parents[1]
