@@ -62,7 +62,7 @@ def main():
         times = measure(work)
         ratio = min(time for name, time in times.items() if name != "fuseattn") / times["fuseattn"]
         timing.print_row(work.name, *(f"{times[n]:.1f}" if n in times else "n/a" for n in CONTENDERS), f"{ratio:.2f}")
-        rounded = {name: round(time, 1) for name, time in times.items()}
+        rounded = {name: round(time, 3) for name, time in times.items()}
         timing.save(args.results / "attention.json", work.name, {"group": work.group, "microseconds": rounded})
 
 

@@ -51,7 +51,6 @@ def measure(work):
         "over_best_variant": round(times[chosen] / min(times[plan] for plan in (chosen, *variants)), 3),
         "over_best_tiles": round(times[chosen] / min(times[plan] for plan in (chosen, *tiles)), 3),
         "predicted_bytes": attention.site.hbm_bytes_after,
-        "exceeds_l2": attention.problem.query_bytes + attention.problem.key_bytes > attention.gpu.l2_bytes,
         "bound": attention.site.masked_by_data,
     }
 

@@ -13,7 +13,7 @@ import torch
 
 RESULTS = Path(__file__).parent / "results"
 ROUNDS = 15
-warnings.filterwarnings("ignore", module="torch|transformers")
+warnings.filterwarnings("ignore", module="torch|transformers|workloads")
 
 
 def parse(parser, choices):
