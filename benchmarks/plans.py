@@ -7,12 +7,12 @@ import timing
 import torch
 
 import fuseattn
-from fuseattn import ops
 from fuseattn.cost.gpus import Gpu
 from fuseattn.cost.problem import Problem
 from fuseattn.kernels import dispatch
 from fuseattn.kernels.call import Call
 from fuseattn.kernels.devices import gpu_of
+from fuseattn.ops import attention as ops
 from fuseattn.report.sites import Site
 
 

@@ -6,7 +6,7 @@ import torch
 
 from support import positions, scores
 
-FORMS, NEIGHBOURS = {}, {}
+FORMS, NEIGHBOURS, LEARNED = {}, {}, {}
 
 
 def form(make):
@@ -162,6 +162,75 @@ def sink_and_logsumexp(q, k):
         return (weights[..., :-1] @ v).transpose(1, 2).contiguous(), s.logsumexp(-1)
 
     return program, (torch.randn(q.shape[1]).to(q),)
+
+
+@form
+def weights_dropped(q, k):
+    def program(q, k, v, rows, columns):
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        i, j = positions(q, k)
+        return (scores(q, k).masked_fill(j > i, -math.inf).softmax(-1) * ((rows + columns) % 3 > 0) * 1.5) @ v
+
+    shapes = (*q.shape[:3], 1), (k.shape[2],)
+    return program, tuple(torch.randint(9, shape, dtype=torch.int32, device=q.device) for shape in shapes)
+
+
+def learned(make):
+    LEARNED[make.__name__] = make
+    return make
+
+
+@learned
+def scale_for_each_head(q, k):
+    return attention(lambda s, i, j, scale: (s * scale).masked_fill(j > i, -math.inf)), (normal(q, q.shape[1], 1, 1),)
+
+
+@learned
+def row_and_key_terms(q, k):
+    terms = normal(q, len(q), 1, q.shape[2], 1), normal(q, len(q), 1, 1, k.shape[2])
+    return attention(lambda s, i, j, gain, bias: s * gain + bias), terms
+
+
+@learned
+def bias_for_each_sequence(q, k):
+    program = attention(lambda s, i, j, bias: (s + bias.permute(0, 3, 1, 2)).masked_fill(j > i, -math.inf))
+    return program, (normal(q, len(q), q.shape[2], k.shape[2], q.shape[1]),)
+
+
+@learned
+def forgetting(q, k):
+    """One tensor, which is read both by the query and by the key."""
+
+    def modify(s, i, j, decay):
+        return (s + decay[..., -len(i) :, None] - decay[..., None, :]).masked_fill(j > i, -math.inf)
+
+    return attention(modify), (normal(q, *q.shape[:2], k.shape[2]),)
+
+
+@learned
+def indexed_table(q, k):
+    places = torch.randint(30, (q.shape[2], k.shape[2]), device=q.device)
+    return attention(lambda s, i, j, table, places: s + table[:, places]), (normal(q, q.shape[1], 30), places)
+
+
+@learned
+def gathered_for_each_query(q, k):
+    def modify(s, i, j, terms):
+        return s + terms.gather(-1, ((j - i).clamp(-4, 4) + 4).expand_as(s))
+
+    return attention(modify), (normal(q, *q.shape[:3], 9),)
+
+
+@learned
+def power_of_the_distance(q, k):
+    def modify(s, i, j, gain, power):
+        return s - gain * (i - j).abs().to(s.dtype).pow(power)
+
+    return attention(modify), (normal(q, q.shape[1], 1, 1).abs() / 4, torch.full((q.shape[1], 1, 1), 0.4).to(q))
+
+
+def normal(like, *shape):
+    return torch.randn(shape).to(like)
 
 
 def neighbour(make):

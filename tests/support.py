@@ -86,6 +86,47 @@ def assert_fuses(program, *args, sites=1, **options):
     return backend
 
 
+def _learning(x):
+    return x.detach().requires_grad_(x.is_floating_point()) if isinstance(x, torch.Tensor) else x
+
+
+def gradients(function, args):
+    """The results, and the gradient of each floating argument. It is None where none flows."""
+    args = [_learning(x) for x in args]
+    results = pytree.tree_leaves(function(*args))
+    live = [result for result in results if result.requires_grad]
+    seeded = torch.Generator().manual_seed(1)
+    upstream = [torch.randn(result.shape, generator=seeded).bfloat16().to(result) for result in live]
+    leaves = [x for x in args if getattr(x, "requires_grad", False)]
+    return results, torch.autograd.grad(live, leaves, upstream, allow_unused=True)
+
+
+def assert_gradients_like_eager(function, program, args):
+    """Where eager's gradients are finite, at most twice their error against a run in higher precision."""
+    (results, got), (eager_results, eager) = gradients(function, args), gradients(program, args)
+    exact = gradients(program, [*map(_widened, args)])[1]
+    assert_like_eager([result.detach() for result in results], program, args)
+    assert [result.requires_grad for result in results] == [result.requires_grad for result in eager_results]
+    slack = {torch.bfloat16: 3e-3, torch.float16: 5e-4}.get(results[0].dtype, 1e-5)
+    for n, (have, want, truth) in enumerate(zip(got, eager, exact, strict=True)):
+        if want is None or have is None:
+            assert have is None and (want is None or not want.any()), f"gradient {n}"
+            continue
+        assert (have.shape, have.dtype) == (want.shape, want.dtype)
+        finite = want.isfinite() & truth.isfinite()
+        have, want, truth = (t[finite].double() for t in (have, want, truth))
+        size = truth.norm() + 0.1 * truth.numel() ** 0.5
+        assert (have - truth).norm() <= 2 * (want - truth).norm() + slack * size, f"gradient {n}"
+
+
+def assert_trains(program, *args, sites=1, dynamic=False):
+    backend = Recording()
+    assert_gradients_like_eager(torch.compile(program, backend=backend, dynamic=dynamic), program, args)
+    assert [site.reason for site in backend.sites] == [None] * sites
+    assert len(backend.calls("trainable_attention")) == sites
+    return backend
+
+
 def assert_declined(program, *args, because, **options):
     backend = run_fused(program, *args, **options)
     (site,) = backend.sites

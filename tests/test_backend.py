@@ -149,7 +149,7 @@ def test_a_site_that_needs_gradients_trains(caplog):
     with caplog.at_level(logging.INFO, "fuseattn"):
         got = torch.autograd.grad(torch.compile(causal, backend="fuseattn")(*args).square().sum(), args)
     torch.testing.assert_close(got, torch.autograd.grad(causal(*args).square().sum(), args))
-    assert "declined: it needs gradients" in caplog.text
+    assert "fused as" in caplog.text
 
 
 def test_two_threads_call_one_model():

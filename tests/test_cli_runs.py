@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import factories
-from fuseattn import ops
 from fuseattn.cli import bench, timing, verify
+from fuseattn.ops import attention as ops
 
 
 def numbers(out, label):

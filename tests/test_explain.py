@@ -100,7 +100,7 @@ def test_only_what_cannot_be_copied_is_shared():
 def test_a_training_step_leaves_no_gradients():
     model = Attention()
     (site,) = fuseattn.explain(lambda model, x: model(x).sum().backward(), model, torch.randn(2, 9, 16)).sites
-    assert not site.fused and model.project.weight.grad is None
+    assert site.fused and model.project.weight.grad is None
 
 
 @pytest.mark.parametrize("breaks", [False, True])
@@ -126,9 +126,9 @@ def test_a_compiled_model_or_one_without_weights():
     assert [site.fused for site in fuseattn.explain(torch.compile(model), x).sites] == [True] * 3
 
 
-def test_gradients_are_named_as_the_reason():
-    (site,) = fuseattn.explain(Attention(), torch.randn(2, 9, 16)).sites
-    assert (site.fused, site.variant, site.reason) == (False, None, "it needs gradients")
+def test_a_declined_site_saves_nothing():
+    (site,) = fuseattn.explain(lambda x: (x @ x.mT).softmax(-1).square() @ x, torch.randn(2, 9, 16)).sites
+    assert (site.fused, site.variant) == (False, None)
     assert site.hbm_bytes_after == site.hbm_bytes_before > 0
 
 

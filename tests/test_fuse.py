@@ -162,9 +162,12 @@ def test_buffers_and_inputs_are_left_as_they_were():
 
 
 def test_parameters_that_need_gradients():
+    model, args = Attention().eval(), inputs()
     with torch.enable_grad():
-        _, report = fuseattn.fuse(fx.symbolic_trace(Attention().eval()), inputs())
-    assert [site.reason for site in report.sites] == ["it needs gradients"]
+        fused, report = fuseattn.fuse(fx.symbolic_trace(model), args)
+        gradients = [torch.autograd.grad(f(*args).square().sum(), model.project.weight) for f in (fused, model)]
+    assert [site.fused for site in report.sites] == [True]
+    torch.testing.assert_close(*gradients)
 
 
 def test_misuse():

@@ -216,26 +216,6 @@ def train(program):
     return [site.reason for site in backend.sites]
 
 
-def frozen_weights(q, k, v):
-    with torch.no_grad():
-        weights = scores(q, k).softmax(-1)
-    return weights @ v
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        attend,
-        frozen_weights,
-        lambda q, k, v: (scores(q.detach(), k.detach()) + q[..., :1]).softmax(-1) @ v.detach(),
-        lambda q, k, v: checkpoint(attend, q, k, v, use_reentrant=False),
-        lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v),
-    ],
-)
-def test_a_site_that_needs_gradients_is_declined_and_trains(program):
-    assert train(program) == ["it needs gradients"]
-
-
 def detached(q, k, v):
     return attend(q.detach(), k.detach(), v.detach()) * q
 

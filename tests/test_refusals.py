@@ -49,10 +49,6 @@ DECLINED = {
     "weights squared": (lambda q, k, v: scores(q, k).softmax(-1).square() @ v, "changed key by key"),
     "weights zeroed": (lambda q, k, v: scores(q, k).softmax(-1).tril() @ v, "changed key by key"),
     "one of two masks applied again": (partly_zeroed, "changed key by key"),
-    "-inf, then multiplied": (
-        lambda q, k, v: (scores(q, k).masked_fill(m := q[..., :8] > -1, -inf).softmax(-1) * ~m) @ v,
-        "changed key by key",
-    ),
     "symmetrised": (lambda q, k, v: ((s := scores(q, k)) + s.mT).softmax(-1) @ v, "rearranged"),
     "float64": (lambda q, k, v: attend(q.double(), k.double(), v.double()), "float64"),
     "wide heads": (lambda q, k, v: attend(q.repeat(1, 1, 1, 20), k.repeat(1, 1, 1, 20), v), "head size of 320"),
@@ -75,18 +71,6 @@ def test_the_line_is_that_of_the_culprit():
 
     site = assert_declined(program, *qkv(8), because="cumsum")
     assert site.source == f"{__file__}:{inspect.getsourcelines(program)[1] + 2}"
-
-
-def test_active_dropout():
-    def program(q, k, v):
-        return F.dropout(scores(q, k).softmax(-1), 0.5) @ v
-
-    backend, args, results = Recording(), qkv(8), []
-    for function in (torch.compile(program, backend=backend), program):
-        torch.manual_seed(1)
-        results.append(function(*args))
-    assert torch.equal(*results)
-    assert [site.reason for site in backend.sites] == ["dropout is active"]
 
 
 def test_vmap():

@@ -65,7 +65,7 @@ def test_sdpa_keeps_the_layout_of_its_queries():
 
 
 def test_sdpa_with_dropout():
-    assert_declined(lambda *args: F.scaled_dot_product_attention(*args, dropout_p=1e-12), *qkv(7), because="dropout")
+    assert_fuses(lambda *args: F.scaled_dot_product_attention(*args, dropout_p=1e-12), *qkv(7))
 
 
 class Calling(nn.Module):

@@ -88,7 +88,7 @@ def hopper_registers(plan: Plan, value_size: int, holds_vectors: bool = False) -
 def _has_registers(plan: Plan, problem: Problem) -> bool:
     loaded = plan.keys // 2 if problem.score_loads > bool(problem.staged_itemsize) else 8 * problem.score_loads
     fits = _needed_registers(plan, problem.value_size) + loaded <= hopper_registers(plan, problem.value_size)[0]
-    return fits and not (plan.lazy and problem.needs_true_max)
+    return fits and not (plan.lazy and problem.exact_softmax)
 
 
 def _buffered(plan: Plan, problem: Problem) -> Iterator[Plan]:

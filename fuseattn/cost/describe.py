@@ -37,8 +37,9 @@ def _describe(
     masked, unmasked = (
         with_distance_table(e, distance_function(spec.score), slot=-1) for e in (spec.score, without_mask(spec.score))
     )
-    per_score = [e for e in walk(unmasked) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)]
-    loads = [expr for expr in walk(masked) if expr.op == "load" and "key" in expr.reads]
+    kept = [] if spec.kept is None else [spec.kept]
+    per_score = [e for e in walk(unmasked, *kept) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)]
+    loads = [expr for expr in walk(masked, *kept) if expr.op == "load" and "key" in expr.reads]
     matrix = matrix_load(spec.score)
     return Problem(
         batch * heads,
@@ -55,7 +56,7 @@ def _describe(
         score_loads=sum("query" in expr.reads for expr in loads),
         key_loads=sum("query" not in expr.reads for expr in loads),
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
-        needs_true_max=needs_true_max(spec),
+        exact_softmax=needs_true_max(spec) or bool(kept),
         on_queries=_row_work(spec.operands[0], key_size),
         on_keys=_row_work(spec.operands[1], key_size),
         on_values=_row_work(spec.operands[2], value_size),

@@ -47,7 +47,7 @@ class Problem:
     key_loads: int = 0  # loads that differ from key to key, in any tile
     staged_itemsize: int = 0  # of a matrix of biases or a mask that TMA can fetch, if there is one
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
-    needs_true_max: bool = False
+    exact_softmax: bool = False  # whether the lazy softmax is ruled out, by a use of the true maximum or by dropout
     on_queries: RowWork | None = None
     on_keys: RowWork | None = None
     on_values: RowWork | None = None

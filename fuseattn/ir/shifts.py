@@ -13,6 +13,7 @@ from typing import NamedTuple
 from .build import Terms, apply
 from .expr import ROW_MAX, ROW_SUM, WEIGHTED, Expr, const, walk
 from .spec import Spec
+from .table import LARGER, SMALLER
 
 _FAR = 2.0**29  # beyond this, float32's numbers lie further apart than a kernel's point does from the maximum
 
@@ -29,11 +30,23 @@ _UNMOVED = _Response({}, {})
 
 @functools.lru_cache(maxsize=1024)
 def needs_true_max(spec: Spec) -> bool:
+    return not spec.any_shift and _moves(spec, frozen_moves=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def differentiates_max(spec: Spec) -> bool:
+    """Whether the keys that reach their row's maximum take a gradient of their own for that."""
+    return _moves(spec, frozen_moves=False)
+
+
+def _moves(spec: Spec, frozen_moves: bool) -> bool:
     results = (spec.output, *spec.row_outputs)
     known: dict[Expr, _Response | None] = {ROW_MAX: _Response({ROW_MAX: 1}, {})}
     known |= dict.fromkeys((ROW_SUM, WEIGHTED), _Response({}, {ROW_MAX: -1}))
     for expr in walk(*results):
-        if expr not in known:
+        if expr.op == "frozen":
+            known[expr] = known[expr.args[0]] if frozen_moves else _UNMOVED
+        elif expr not in known:
             args = [response for arg in expr.args if (response := known[arg])]
             followed = _response(expr, args) if len(args) == len(expr.args) else None
             known[expr] = _UNMOVED if _is_robust_test(expr, known) else followed
@@ -69,7 +82,9 @@ def _response(expr: Expr, args: list[_Response]) -> _Response | None:
         if finite[0] == finite[-1]:
             return finite[0]
     # A choice moves by an amount of its own, which is no larger than those of its arguments.
-    return _Response({expr: 1}, {}) if expr.op in ("where", "maximum", "minimum") and not scales else None
+    return (
+        _Response({expr: 1}, {}) if expr.op in ("where", *LARGER.values(), *SMALLER.values()) and not scales else None
+    )
 
 
 def _is_robust_test(expr: Expr, known: dict[Expr, _Response | None]) -> bool:

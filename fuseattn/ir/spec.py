@@ -36,6 +36,8 @@ class Spec:
     # An element of Q, K or V, where the kernel computes it. The operator's argument then gives only its shape and type.
     operands: tuple[Expr | None, Expr | None, Expr | None] = (None, None, None)
     autotune: bool = False  # whether to time the cost model's best plans
+    kept: Expr | None = None  # where this is false, a weight counts in the row's sum but weighs no value: dropout
+    any_shift: bool = False  # whether the results may take any point near the row's maximum for that maximum
 
     def __post_init__(self) -> None:
         _check_root("score", self.score, SCORE_READS | {"score"})
@@ -45,6 +47,8 @@ class Spec:
         for operand, allowed in zip(self.operands, (_ROW, _KEY_ROW, _KEY_ROW), strict=True):
             if operand is not None:
                 _check_root("operand", operand, allowed | {"feature"})
+        if self.kept is not None:
+            _check_root("dropout", self.kept, SCORE_READS, is_condition=True)
         if not self.dtype.is_float:
             raise SpecError(f"the result cannot have type {self.dtype.value}")
         if sorted(self.layout) != list(range(5)):
@@ -54,7 +58,7 @@ class Spec:
 
     @property
     def roots(self) -> tuple[Expr, ...]:
-        return self.score, self.output, *self.row_outputs, *filter(None, self.operands)
+        return self.score, self.output, *self.row_outputs, *filter(None, (*self.operands, self.kept))
 
     @functools.cached_property
     def loads(self) -> frozenset[tuple[int, int]]:
@@ -62,9 +66,9 @@ class Spec:
         return frozenset((expr.value, len(expr.args)) for expr in walk(*self.roots) if expr.op == "load")
 
 
-def _check_root(name: str, root: Expr, allowed: set[str]) -> None:
-    if not root.dtype.is_float:
-        raise SpecError(f"the {name} is not a float")
+def _check_root(name: str, root: Expr, allowed: set[str], is_condition: bool = False) -> None:
+    if _kind(root.dtype) != "fb"[is_condition]:
+        raise SpecError(f"the {name} is not a {'condition' if is_condition else 'float'}")
     if extra := root.reads - allowed:
         raise SpecError(f"the {name} reads {', '.join(sorted(extra))}")
     for expr in walk(root):

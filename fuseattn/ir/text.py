@@ -16,7 +16,8 @@ from .masks import Mask
 from .spec import MAX_NODES, SCORE_READS, Spec, SpecError, verify
 
 _NAMED = {leaf.op: leaf for leaf in (SCORE, ROW_MAX, ROW_SUM, WEIGHTED)} | {"True": const(True), "False": const(False)}
-_SPEC_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", "variant", "q", "k", "v", "autotune")
+_OPTIONAL_WORDS = ("variant", "q", "k", "v", "autotune", "kept", "any_shift")
+_SPEC_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", *_OPTIONAL_WORDS)
 
 
 def spec_text(spec: Spec) -> str:
@@ -26,7 +27,7 @@ def spec_text(spec: Spec) -> str:
         [spec.dtype.value],
         spec.layout,
         spec.row_outputs,
-        *([word] if word else [] for word in (spec.variant, *spec.operands, spec.autotune)),
+        *([word] if word else [] for word in (spec.variant, *spec.operands, spec.autotune, spec.kept, spec.any_shift)),
     ]
     return _text(dict(zip(_SPEC_FIELDS, words, strict=True)))
 
@@ -66,17 +67,20 @@ def parse_spec(text: str) -> Spec:
     names, fields = _statements(text, _SPEC_FIELDS)
     try:
         (score,), (output,), (dtype,) = (fields[name] for name in _SPEC_FIELDS[:3])
-        (variant,), *operands, (autotune,) = (fields.get(name, [""]) for name in _SPEC_FIELDS[5:])
-        (q,), (k,), (v,) = operands
+        (variant,), (q,), (k,), (v,), (autotune,), (kept,), (any_shift,) = (
+            fields.get(name, [""]) for name in _OPTIONAL_WORDS
+        )
         layout = tuple(map(int, fields["layout"]))
     except (KeyError, ValueError) as error:
         raise SpecError(f"a field is missing or malformed: {error}") from None
     rows = tuple(_operand(word, names) for word in fields.get("row_outputs", ()))
-    if autotune not in ("", "True"):
-        raise SpecError(f"autotune cannot be {autotune[:60]!r}")
-    queries, keys, values = (_operand(word, names) if word else None for word in (q, k, v))
+    for name, word in (("autotune", autotune), ("any_shift", any_shift)):
+        if word not in ("", "True"):
+            raise SpecError(f"{name} cannot be {word[:60]!r}")
+    queries, keys, values, keeps = (_operand(word, names) if word else None for word in (q, k, v, kept))
     roots = _operand(score, names), _operand(output, names)
-    return Spec(*roots, _dtype(dtype), layout, rows, variant or None, (queries, keys, values), bool(autotune))
+    operands = queries, keys, values
+    return Spec(*roots, _dtype(dtype), layout, rows, variant or None, operands, bool(autotune), keeps, bool(any_shift))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,7 +20,28 @@ _BLOCK_SCORES_ELSEWHERE = 2**24
 _BLOCK_QUERIES = 128
 
 
+@dataclass(frozen=True)
+class Block:
+    """Some queries and the keys that they visit. The tensors are in float32."""
+
+    rows: tuple[slice, ...]  # of the batch, the heads, the group and the queries
+    keys: slice
+    leaves: dict[str, Tensor]
+    q: Tensor
+    k: Tensor  # like `v`, it has no axis for the group
+    v: Tensor
+    scores: Tensor
+
+
 def run(call: Call) -> None:
+    with torch.autocast(call.q.device.type, enabled=False):
+        for block in blocks(call):
+            _run_block(call, block)
+    if call.copy is not None:
+        call.copy.copy_(call.out)
+
+
+def blocks(call: Call) -> Iterator[Block]:
     room = max(1, _BLOCK_SCORES.get(call.q.device.type, _BLOCK_SCORES_ELSEWHERE) // call.k.shape[3])
     rows = min(call.q.shape[3], _BLOCK_QUERIES, max(room, 16))
     steps = [rows]
@@ -30,11 +53,10 @@ def run(call: Call) -> None:
         [slice(at, min(at + step, size)) for at in range(0, size, step)]
         for size, step in zip(call.q.shape, steps, strict=False)
     ]
-    with torch.autocast(call.q.device.type, enabled=False):
-        for batch, head in itertools.product(*cuts[:2]):
-            k, v = (_operand(call, n, (batch, head, slice(0, 1), slice(0, call.k.shape[3])))[:, :, 0] for n in (1, 2))
-            for group, query in itertools.product(*cuts[2:]):
-                _run_block(call, (batch, head, group, query), k, v)
+    for batch, head in itertools.product(*cuts[:2]):
+        k, v = (_operand(call, n, (batch, head, slice(0, 1), slice(0, call.k.shape[3])))[:, :, 0] for n in (1, 2))
+        for group, query in itertools.product(*cuts[2:]):
+            yield _block(call, (batch, head, group, query), k, v)
 
 
 def _operand(call: Call, which: int, block: tuple[slice, ...]) -> Tensor:
@@ -48,28 +70,35 @@ def _operand(call: Call, which: int, block: tuple[slice, ...]) -> Tensor:
     return evaluate(row, leaves, call.captured, given.device).to(given.dtype).float().expand_as(given)
 
 
-def _run_block(call: Call, block: tuple[slice, ...], k: Tensor, v: Tensor) -> None:
+def _block(call: Call, rows: tuple[slice, ...], k: Tensor, v: Tensor) -> Block:
     device = call.q.device
     names = ("batch", "head", "group", "query")
-    leaves = {name: _along(axis, cut, device) for axis, (name, cut) in enumerate(zip(names, block, strict=True))}
-    visited = _visited_keys(call, block[3], leaves)
-    q = _operand(call, 0, block)
-    dots = (q.flatten(2, 3) @ k[:, :, visited].mT).unflatten(2, q.shape[2:4])
-    scores = evaluate(
-        call.spec.score, leaves | {"key": _along(4, visited, device), "score": dots}, call.captured, device
+    leaves = {name: _along(axis, cut, device) for axis, (name, cut) in enumerate(zip(names, rows, strict=True))}
+    visited = _visited_keys(call, rows[3], leaves)
+    q, k, v = _operand(call, 0, rows), k[:, :, visited], v[:, :, visited]
+    dots = (q.flatten(2, 3) @ k.mT).unflatten(2, q.shape[2:4])
+    leaves |= {"key": _along(4, visited, device), "score": dots}
+    return Block(
+        rows, visited, leaves, q, k, v, evaluate(call.spec.score, leaves, call.captured, device).expand_as(dots)
     )
-    scores = scores.expand_as(dots)
-    row_max = scores.amax(-1, keepdim=True)
-    weights = (scores - row_max.masked_fill(row_max == -math.inf, 0.0)).exp_()
-    leaves |= {
+
+
+def _run_block(call: Call, block: Block) -> None:
+    device = call.q.device
+    row_max = block.scores.amax(-1, keepdim=True)
+    weights = (block.scores - row_max.masked_fill(row_max == -math.inf, 0.0)).exp_()
+    row_sum = weights.sum(-1, keepdim=True)
+    if call.spec.kept is not None:
+        weights *= evaluate(call.spec.kept, block.leaves, call.captured, device)
+    leaves = block.leaves | {
         "row_max": row_max,
-        "row_sum": weights.sum(-1, keepdim=True),
-        "weighted": (weights.flatten(2, 3) @ v[:, :, visited]).unflatten(2, q.shape[2:4]),
-        "feature": _along(4, slice(0, v.shape[-1]), device),
+        "row_sum": row_sum,
+        "weighted": (weights.flatten(2, 3) @ block.v).unflatten(2, block.q.shape[2:4]),
+        "feature": _along(4, slice(0, block.v.shape[-1]), device),
     }
-    call.out[block] = evaluate(call.spec.output, leaves, call.captured, device)
+    call.out[block.rows] = evaluate(call.spec.output, leaves, call.captured, device)
     for n, expr in enumerate(call.spec.row_outputs):
-        call.row_out[(*block, slice(n, n + 1))] = evaluate(expr, leaves, call.captured, device)
+        call.row_out[(*block.rows, slice(n, n + 1))] = evaluate(expr, leaves, call.captured, device)
 
 
 def _along(axis: int, cut: slice, device: torch.device) -> Tensor:

@@ -27,3 +27,4 @@ class Call:
     out: Tensor  # (batch, head, group, query, feature)
     row_out: Tensor  # (batch, head, group, query, row output)
     schedule: Schedule | None = None
+    copy: Tensor | None = None  # takes the result too, and is laid out like `out`

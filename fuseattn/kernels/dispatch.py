@@ -32,7 +32,7 @@ _broken: set[Hashable] = set()
 def run_attention(call: Call) -> None:
     if not runs_kernels(call.q.device):
         blockwise.run(call)
-    elif INTERPRETING and any(t.dtype == torch.bfloat16 for t in (call.q, call.v, call.out, *call.captured.tensors)):
+    elif must_widen(call):
         _run_widened(call)
     else:
         with _launching_on(call.q):
@@ -47,7 +47,7 @@ def _likeness(call: Call) -> Hashable:
     tensors = (call.q, call.k, call.v, *call.captured.tensors)
     layouts = [(t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors]
     schedule = call.schedule and (call.schedule.rows, call.schedule.keys, call.schedule.table.shape)
-    return call.spec, call.q.device, float32_precision(), schedule, *call.captured.scalars, *layouts
+    return call.spec, call.q.device, float32_precision(), schedule, call.copy is None, *call.captured.scalars, *layouts
 
 
 def problem_of(call: Call) -> Problem:
@@ -119,14 +119,19 @@ def _widened(captured: Captured) -> Captured:
     return Captured([t.float() if t.dtype == torch.bfloat16 else t for t in captured.tensors], captured.scalars)
 
 
-def _run_widened(call: Call) -> None:
+def must_widen(call: Call) -> bool:
     """The interpreter computes wrong numbers in bfloat16, so it is given float32."""
-    out = torch.empty_like(call.out, dtype=torch.float32)
-    wide = replace(
-        call, q=call.q.float(), k=call.k.float(), v=call.v.float(), captured=_widened(call.captured), out=out
-    )
-    run_attention(wide)
-    call.out.copy_(out)
+    return INTERPRETING and any(t.dtype == torch.bfloat16 for t in (call.q, call.v, call.out, *call.captured.tensors))
+
+
+def widened(call: Call) -> Call:
+    q, k, v, out = (t.float() for t in (call.q, call.k, call.v, call.out))
+    return replace(call, q=q, k=k, v=v, captured=_widened(call.captured), out=out)
+
+
+def _run_widened(call: Call) -> None:
+    run_attention(wide := widened(call))
+    call.out.copy_(wide.out)
 
 
 def run_schedule(

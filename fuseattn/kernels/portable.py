@@ -80,6 +80,8 @@ def _sweep(
             scores = site.unmasked((dots,), at, query[:, None], key[None, :], captured)
         weights, decay, row_max = softmax_step(scores, row_max, site, MASKED)
         row_sum = row_sum * decay + tl.sum(weights, 1)
+        if site.drops:
+            weights = tl.where(site.kept((), at, query[:, None], key[None, :], captured), weights, 0.0)
         if site.v_piece:
             v_tile = _computed(
                 site.v, shared, nearest, captured, v[0].dtype.element_ty, site.v_piece, tiles.value_width

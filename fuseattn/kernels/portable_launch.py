@@ -62,6 +62,11 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     merge = Launcher(fuseattn_merge, rows, num_warps=merge_warps, launch_pdl=tiles.overlap_launch)
 
     def launch(call: Call) -> None:
+        compute(call)
+        if call.copy is not None:
+            call.copy.copy_(call.out)
+
+    def compute(call: Call) -> None:
         tensors = [with_strides(tensor) for tensor in (call.q, call.k, call.v, call.out, call.row_out)]
         captured = site.captured(call)
         if plan.kernel == "portable":

@@ -10,7 +10,7 @@ from ..cost.candidates import MAX_KEY_VECTORS
 from ..cost.problem import power_of_two
 from ..ir.build import apply, negate, where
 from ..ir.dtypes import DType
-from ..ir.expr import Expr, const, find, index, walk
+from ..ir.expr import Expr, const, index, walk
 from ..ir.masks import Mask, find_mask, without_mask
 from ..ir.rows import pieces, tile_loads
 from ..ir.scores import (
@@ -62,7 +62,8 @@ def _scores(spec: Spec, setting: Setting) -> SiteSource:
         bodies["masked"] = _hidden_past_the_end(bodies["masked"])
     if setting.hopper:
         bodies["masked"] = ranges_apart(bodies["masked"])
-    vectors = key_vectors(*bodies.values())[:MAX_KEY_VECTORS] if setting.hopper else []
+    conditions = [] if spec.kept is None else [spec.kept]
+    vectors = key_vectors(*conditions, *bodies.values())[:MAX_KEY_VECTORS] if setting.hopper else []
     given = {vector: f"tile[2][{n}]" for n, vector in enumerate(vectors)} | ({staged: "tile[3]"} if staged else {})
     functions = []
     for name, body in bodies.items():
@@ -73,23 +74,37 @@ def _scores(spec: Spec, setting: Setting) -> SiteSource:
         if "score" not in body.reads:
             result = f"tl.where(tile[0] == tile[0], {result}, {result})"
         functions.append(printer.function(name, "tile, at, query, key", result))
-    if vectors:
-        printer = Printer(signature, in_range=["key"])
-        results = "".join(f"{printer.name(vector)}.to({held_type(vector)}), " for vector in vectors)
-        functions.append(printer.function("key_vectors", "at, key", f"({results})"))
-    if staged:
-        printer = Printer(signature)
-        offsets = printer.offsets(staged, lambda at: not at.reads & {"query", "key"})
-        functions.append(printer.function("staged_offset", "at", " + ".join(["at[0].to(tl.int64) * 0", *offsets])))
-    unmasked = walk(bodies["unmasked"])
+    functions += [kept_function(kept, setting, given) for kept in conditions]
+    functions += [vectors_function("key", vectors, signature)] if vectors else []
+    functions += [staged_offset_function(staged, signature)] if staged else []
+    unmasked = walk(bodies["unmasked"], *conditions)
     facts |= {
+        "drops": bool(conditions),
         "vector_count": len(vectors),
-        "vector_types": tuple(map(_type_name, vectors)),
+        "vector_types": tuple(map(type_name, vectors)),
         "unmasked_reads_vectors": any(vector in unmasked for vector in vectors),
-        "unmasked_reads_staged": staged in unmasked,
+        "unmasked_reads_staged": staged in walk(bodies["unmasked"]),
         "half": half,
     }
     return SiteSource("\n\n".join(functions), facts)
+
+
+def kept_function(kept: Expr, setting: Setting, given: dict[Expr, str]) -> str:
+    vectors = {expr: text for expr, text in given.items() if expr is not setting.staged}
+    printer = Printer(setting.signature, given=vectors, in_range=["key"] * (not setting.ragged))
+    return printer.function("kept", "tile, at, query, key", printer.name(kept))
+
+
+def vectors_function(axis: str, vectors: list[Expr], signature: Signature) -> str:
+    printer = Printer(signature, in_range=["key"])
+    results = "".join(f"{printer.name(vector)}.to({held_type(vector)}), " for vector in vectors)
+    return printer.function(f"{axis}_vectors", f"at, {axis}", f"({results})")
+
+
+def staged_offset_function(staged: Expr, signature: Signature) -> str:
+    printer = Printer(signature)
+    offsets = printer.offsets(staged, lambda at: not at.reads & {"query", "key"})
+    return printer.function("staged_offset", "at", " + ".join(["at[0].to(tl.int64) * 0", *offsets]))
 
 
 def _hidden_past_the_end(score: Expr) -> Expr:
@@ -99,7 +114,7 @@ def _hidden_past_the_end(score: Expr) -> Expr:
     return where(apply("lt", index("key"), KEYS), score, -math.inf)
 
 
-def _type_name(expr: Expr) -> str:
+def type_name(expr: Expr) -> str:
     return "fp32" if expr.dtype.is_float else "int64" if expr.dtype is DType.INT64 else "int32"
 
 
@@ -140,7 +155,11 @@ def _results(spec: Spec, setting: Setting) -> SiteSource:
 
 def _prefetches(spec: Spec, setting: Setting) -> SiteSource:
     """For a kernel that knows its next queries ahead of time. Each function asks for what they will load."""
-    direct = find(spec.score, lambda expr: expr.op == "load" and not any("load" in at.reads for at in expr.args))
+    direct = [
+        expr
+        for expr in walk(spec.score, spec.kept or spec.score)
+        if expr.op == "load" and not any("load" in at.reads for at in expr.args)
+    ]
     wanted = {
         "rows": [load for load in direct if load.reads & {"query", "key"} == {"query"}],
         "queries": tile_loads(spec.operands[0]) if spec.operands[0] else [],

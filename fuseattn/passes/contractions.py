@@ -120,7 +120,7 @@ def _keeps_weights(value: Value, source: Value, sizes: Sizes) -> bool:
     if moves_data(value):
         return True
     if not all(isinstance(size, int) for size in (*value.shape, *source.shape)):
-        return can_follow(value) or "dropout" in value.name
+        return can_follow(value) or bool(value.draws)
     return sizes.count(source.shape) / 2 <= sizes.count(value.shape) <= sizes.count(source.shape) * 2
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from . import dropout
 from . import torch_private as private
 from .index import Variable
 from .operands import View
@@ -26,10 +27,16 @@ class Emitter:
     """Inserts after the step `end`. Nothing reads the new nodes yet, so `undo` can remove them."""
 
     def __init__(
-        self, trace: Trace, sizes: Sizes, end: Step, stale: Collection[Value], moved: Mapping[fx.Node, fx.Node]
+        self,
+        trace: Trace,
+        sizes: Sizes,
+        end: Step,
+        stale: Collection[Value],
+        moved: Mapping[fx.Node, fx.Node],
+        trains: bool,
     ) -> None:
         """`stale` values must be computed anew, and `moved` gives the nodes that earlier sites put in others' place."""
-        self.graph, self.end = end.node.graph, end
+        self.graph, self.end, self.trains = end.node.graph, end, trains
         self._trace, self._sizes, self._stale, self._moved = trace, sizes, stale, moved
         self._last = end.node
         self.known: dict[Value, fx.Node] = {}
@@ -76,10 +83,18 @@ class Emitter:
     def value(self, value: Value) -> fx.Node:
         if value not in self.known:
             node = None if value in self._stale else self._existing(value)
-            if node is not None and value.fake.requires_grad and self.end.grad_enabled:
+            if node is not None and value.fake.requires_grad and self.end.grad_enabled and not self.trains:
                 node = self.call(aten.detach.default, node)  # the site read it through a detach, or under no_grad
             self.known[value] = node or self._replayed(value)
         return self.known[value]
+
+    def saved(self, value: Value) -> fx.Node:
+        """For the operator, which in training must find it unchanged in the backward pass."""
+        overwritten = self.trains and any(step.number > self.end.number for step in value.memory.changes)
+        return self.call(self._copier(value), self.value(value)) if overwritten else self.value(value)
+
+    def _copier(self, value: Value) -> Any:
+        return torch.ops.fuseattn.copy.default if self.trains and value.memory.external else aten.clone.default
 
     def _existing(self, value: Value) -> fx.Node | None:
         homes = [(node, since) for node, since in value.homes if node.graph is self.graph and since <= self.end.number]
@@ -94,7 +109,7 @@ class Emitter:
         if writers[0].node.graph is not self.graph:
             return None
         with self.graph.inserting_before(writers[0].node):  # the site read it before this write
-            return self._adopt(self.graph.call_function(aten.clone.default, (node,)))
+            return self._adopt(self.graph.call_function(self._copier(value), (node,)))
 
     def _attribute(self, value: Value) -> fx.Node | None:
         path = self._trace.attributes.get((self.graph, value))
@@ -118,6 +133,8 @@ class Emitter:
             return self.call(
                 aten.full.default, list(value.shape), value.args[0], dtype=value.dtype, device=value.fake.device
             )
+        if value.name == dropout.DRAW:
+            return dropout.emit_draw(self, value)
         if value.op is None or (torch.Tag.nondeterministic_seeded in value.op.tags):
             reason = f"it needs a result of {value.name} that the graph does not name"
             raise Refusal(reason, "compute that tensor in a statement of its own", value)
@@ -129,6 +146,8 @@ class Emitter:
         node = self.call(op, *args, **kwargs)
         if value.part is not None:
             node = self.item(node, value.part)
+        if self.trains and not value.grad_enabled:
+            node = self.call(aten.detach.default, node)
         if value in value.memory.writes:
             node = self.call(aten.to.dtype, node, value.dtype)
         return self.with_strides_of(node, value) if value.name == "clone" else node
@@ -153,7 +172,7 @@ class Emitter:
 
     def arranged(self, view: View, groups: Groups, dtype: torch.dtype, expand: Collection[int] = ()) -> fx.Node:
         """The view with one axis for each group. An axis that it ignores has size one, unless it is in `expand`."""
-        node = self.value(view.value)
+        node = self.saved(view.value)
         for dim, (axis, size) in enumerate(zip(view.axes, view.value.shape, strict=True)):
             count = product(variable.size for variable in axis.variables)
             if not self._sizes.equal(count, size):

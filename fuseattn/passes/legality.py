@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 
 import networkx as nx
 
+from ..ir.derivatives import takes_gradients
 from ..ir.expr import Expr
-from . import normalisers, refusal
+from . import dropout, normalisers, refusal
 from .contractions import Candidate
 from .index import ZERO, Index
 from .lift import Lifter
@@ -54,6 +55,18 @@ def statistics_read_outside(
     return statistics
 
 
+def check_shared_parts(region: Collection[Value], shared: Collection[Value], of_frozen: dict[View, Expr]) -> None:
+    """`of_frozen` holds the statistics of a site whose weights take no gradient."""
+    for value in region:
+        if value.draws and value in shared:
+            raise Refusal("two matmuls read the weights of one dropout", "concatenate the values", value)
+        if value.draws and dropout.mask_is_read(value):
+            raise Refusal("the mask of its dropout is read elsewhere", "use F.dropout", value)
+    for view, expr in of_frozen.items():
+        if takes_gradients(expr):
+            raise refusal.mixed_grad_modes(view.value)
+
+
 def _statistic(lifter: Lifter, value: Value, index: Index, scores: Collection[Expr], what: str) -> Expr | None:
     """The value's expression if it is one float a row. That must follow from the statistics of one of the scores."""
     try:
@@ -98,7 +111,9 @@ def dependents(trace: Trace, replaced_values: Iterable[Value], region: Collectio
     return {found for value in replaced_values for found in nx.dfs_preorder_nodes(early, value, depth)}
 
 
-def check_replaceable(stale: Collection[Value], inputs: Iterable[Value], region: Collection[Value], end: Step) -> None:
+def check_replaceable(
+    stale: Collection[Value], inputs: Iterable[Value], region: Collection[Value], end: Step, trains: bool
+) -> None:
     """The region must be convex: no path may leave it and come back as an input."""
     if any(value in stale for value in inputs):
         raise Refusal("an operand of the second matmul depends on the softmax", "compute it from the inputs alone")
@@ -113,5 +128,8 @@ def check_replaceable(stale: Collection[Value], inputs: Iterable[Value], region:
         raise Refusal("it crosses the boundary of a subgraph", "checkpoint the whole attention, not a part")
     if end.transformed:
         raise Refusal("it runs under vmap or another transform of torch.func", "give the tensors a batch axis instead")
-    if any(step.needs_grad for step in steps):
-        raise refusal.needs_gradients()
+    for value in stale:
+        if value.fake.requires_grad and not trains:
+            raise refusal.mixed_grad_modes(value)
+        if value.hides_gradients:
+            raise refusal.unsupported(value)

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from ..ir.build import all_of, apply, cast, where
+from ..ir.derivatives import frozen, frozen_outside
 from ..ir.dtypes import DType
 from ..ir.expr import FALSE, TRUE, Expr, const, load, node, walk
 from ..ir.table import OPS
-from . import normalisers, pointwise, refusal, views
+from . import dropout, normalisers, pointwise, refusal, views
 from .constants import uniform_number
 from .index import ZERO, Index, Indexer, Position, Variable, variables_in
 from .pointwise import Unsupported, converted, dtype_of
@@ -46,10 +47,12 @@ class Lifter:
         rows: Collection[Variable] = (),
         products: Collection[Value] = (),
         interior: Iterable[Value] = (),
+        trains: bool = False,
     ) -> None:
         """`products` are the matmuls that give dot products, and `interior` holds the values computed from them."""
         self.indexer, self.key = indexer, key or ZERO
-        self._rows, self._products, self.interior = set(rows), products, set(interior)
+        self._rows, self._products, self.interior = set(rows), products, {*products, *interior}
+        self._trains = trains
         self.lifted: dict[tuple[Value, Index], Expr] = {}
         self.checks: list[RangeCheck] = []
         self.softmax_index: Index = ()  # where the scores were read for their normalisation
@@ -65,11 +68,9 @@ class Lifter:
         return self.lifted[value, index]
 
     def _lift(self, value: Value, index: Index) -> Expr:
-        if value in self._products:
-            return node("product", DType.FLOAT32, value=(value, index), reads=["score", "key"])
         if value in self.interior:
             try:
-                return self._follow(value, index)
+                return self._with_gradients(value, self._follow(value, index))
             except Unsupported:
                 raise refusal.unsupported(value) from None
         variables = variables_in(index)
@@ -79,12 +80,20 @@ class Lifter:
             if self._depth <= _MAX_DEPTH and self._vector_depth <= _MAX_VECTOR_DEPTH and not value.replaced:
                 expr = self._follow(value, index)
                 if is_matrix or _cheaper_than_loading(expr):
-                    return expr
+                    return self._with_gradients(value, expr)
         except Unsupported:
             pass
         finally:
             self._vector_depth -= not is_matrix
         return self.loaded(value, index)
+
+    def _with_gradients(self, value: Value, expr: Expr) -> Expr:
+        if not self._trains:
+            return expr
+        if value.hides_gradients:
+            raise Unsupported
+        expr = frozen_outside(expr)
+        return frozen(expr) if value.stops_gradients else expr
 
     def loaded(self, value: Value, index: Index) -> Expr:
         dtype = DType.FLOAT32 if value.dtype == torch.float64 else dtype_of(value.dtype)
@@ -99,8 +108,12 @@ class Lifter:
         return expr
 
     def _follow(self, value: Value, index: Index) -> Expr:
+        if value in self._products:
+            return node("product", DType.FLOAT32, value=(value, index), reads=["score", "key"])
         if source := views.source_of(self.indexer, value, index):
             return self.lift(*source)
+        if value.draws and value in self.interior:
+            return dropout.lift(self, value, index)
         if value.name == "constant" and value.args:
             return self.number(value.args[0], value)
         if value.name == "partial write" and value.kwargs["window"]:

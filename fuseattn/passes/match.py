@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..ir.build import apply, substitute, where
+from ..ir.build import apply, rewrite, substitute, where
+from ..ir.derivatives import frozen, frozen_inside
 from ..ir.dtypes import FROM_TORCH, DType
 from ..ir.expr import WEIGHTED, Expr, const, find, walk
 from ..ir.spec import MAX_HEAD_SIZE, MAX_NODES, Spec
@@ -41,6 +42,7 @@ class Attention:
     row_outputs: tuple[View, ...]  # the values that the spec's row outputs replace
     checks: tuple[RangeCheck, ...]
     indexer: Indexer
+    trains: bool
 
     @property
     def device(self) -> torch.device:
@@ -59,6 +61,10 @@ class Match:
     region: frozenset[Value]  # the scores and weights, with both matmuls
     bypassed: frozenset[Value]  # what else eager computes that the kernel makes unnecessary
     absorbed: frozenset[Value]  # the part of that which comes before the first matmul or after the second
+
+    @property
+    def trains(self) -> bool:
+        return self.attentions[0].trains
 
 
 def match(candidate: Candidate, sizes: Sizes, siblings: Sequence[Candidate] = (), tail: Sequence[Value] = ()) -> Match:
@@ -120,6 +126,7 @@ class _Attempt:
             self.tail_indices[value] = index
             index = (source_of(indexer, value, index) or (value, index))[1]
         self.tail_indices[second.result] = index
+        self.frozen_weights = False
         self.side_values: frozenset[Value] = frozenset()  # what the tail's arithmetic absorbs, such as a gate's sigmoid
         if tail and view_of(indexer, second.result, index) is None:
             raise _IrregularTail
@@ -132,10 +139,15 @@ class _Attempt:
         if candidate.weights not in self.interior:
             raise refusal.scores_from_elsewhere()
         rows = set(variables_in(self.weights_index)) - set(variables_in(self.value_index))
-        self.lifter = Lifter(indexer, key, rows, products, self.interior)
+        needs_grad = any(value.step.needs_grad for value in (*self.interior, second.result))
+        self.trains = needs_grad and self.target.step.grad_enabled
+        self.lifter = Lifter(indexer, key, rows, products, self.interior, self.trains)
 
     def run(self, siblings: Sequence[Candidate]) -> Match:
-        terms = normalisers.factors(self.lifter.lift(self.candidate.weights, self.weights_index))
+        weights = self.lifter.lift(self.candidate.weights, self.weights_index)
+        self.frozen_weights = weights.op == "frozen"
+        factors = normalisers.factors(weights.args[0] if self.frozen_weights else weights, may_drop=True)
+        terms = [normalisers.undropped(term)[0] for term in factors]
         products = {score: self._product_of(score) for score in terms}
         firsts = {leaf.value[0] for leaf in products.values()}
         if biases := {leaf.value[0] for score in terms for leaf in _products_in(score)} - firsts:
@@ -144,10 +156,11 @@ class _Attempt:
         region = self.interior.union(*(contraction.values for contraction in contractions))
         shared = {x for other in siblings for x in (*between(self.products, other.weights), *other.second.values)}
         statistics = legality.statistics_read_outside(self.lifter, region, self.candidate, terms, shared)
+        legality.check_shared_parts(region, shared, statistics if self.frozen_weights else {})
         attentions = []
-        for score, factor in terms.items():
+        for (term, factor), score in zip(factors.items(), terms, strict=True):
             own = {view: expr for view, expr in statistics.items() if score in normalisers.scores_in(expr)}
-            attentions.append(self._attention(score, factor, products[score], own, alone=len(terms) == 1))
+            attentions.append(self._attention(term, factor, products[score], own, alone=len(terms) == 1))
         lifted = self.lifter.lifted.items()
         followed = {value for (value, _), expr in lifted if expr.op != "load" or expr.value is not value}
         stepped_over = (value for a in attentions for operand in a.operands for value in operand.bypassed)
@@ -182,13 +195,14 @@ class _Attempt:
         return next((side for side in (1, 0) if set(keyed[side]) == every_key and not keyed[1 - side]), None)
 
     def _attention(
-        self, score: Expr, factor: Expr, product: Expr, statistics: dict[View, Expr], alone: bool
+        self, term: Expr, factor: Expr, product: Expr, statistics: dict[View, Expr], alone: bool
     ) -> Attention:
+        score, kept = normalisers.undropped(term)
         first, side = as_contraction(product.value[0]), self._key_side(product)
         assert first is not None and side is not None
         summed = self.indexer.axis(f"summed{first.result.position}", first.length)
         indices = first.indices(product.value[1], summed)
-        read = {*variables_in(product.value[1]), *variables_of(score), *variables_of(factor)}
+        read = {*variables_in(product.value[1]), *variables_of(term), *variables_of(factor)}
         features = self._features(read)
         q = find_operand(self.indexer, first.operands[1 - side], indices[1 - side], summed.variables)
         k = find_operand(self.indexer, first.operands[side], indices[side], summed.variables)
@@ -207,12 +221,17 @@ class _Attempt:
         scaled = substitute(score, {product: apply("mul", product, q.scale * k.scale)})
         dtype = FROM_TORCH[self.target.dtype] if alone else DType.FLOAT32
         lowered, output = lower(scaled), _weighted_by(lower(rows[0]), v.scale)
+        if self.frozen_weights:
+            lowered = frozen(lowered)
+            output = rewrite(output, lambda expr: frozen(expr) if expr.op == "load" else None)
         layout, arithmetic = self._layout(axes), arithmetic_in(self.tail)
         if arithmetic:
             if not alone or not self._is_written_directly(axes, layout):
                 raise _IrregularTail
             output = self._epilogue(features).after(output, lower)
-        spec = Spec(lowered, output, dtype, layout, tuple(map(lower, rows[1:])))
+        spec = Spec(
+            frozen_inside(lowered), output, dtype, layout, tuple(map(lower, rows[1:])), kept=kept and lower(kept)
+        )
         if sum(bool(expr.args) for expr in walk(*spec.roots)) > MAX_NODES:
             raise refusal.too_large()
         # Products of 16-bit numbers are exact in float32. Weights are rounded to V's type, as a narrow result allows.
@@ -222,7 +241,9 @@ class _Attempt:
             v_dtype = torch.promote_types(v_dtype, self.candidate.weights.dtype)
         checks = tuple(dict.fromkeys(self.lifter.checks))
         dtypes = (qk_dtype, qk_dtype, v_dtype)
-        return Attention(spec, axes, (q, k, v), dtypes, lower.slots, tuple(statistics), checks, self.indexer)
+        return Attention(
+            spec, axes, (q, k, v), dtypes, lower.slots, tuple(statistics), checks, self.indexer, self.trains
+        )
 
     def _epilogue(self, features: list[Variable]) -> Epilogue:
         try:

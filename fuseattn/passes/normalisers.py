@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..ir.build import apply, negate, rebuild, rewrite, substitute, where
+from ..ir.build import all_of, apply, negate, rebuild, rewrite, substitute, where
 from ..ir.dtypes import DType
 from ..ir.expr import FALSE, ROW_MAX, ROW_SUM, TRUE, Expr, const, node, walk
 from . import refusal
@@ -130,8 +130,12 @@ def _split_exponent(exponent: Expr) -> tuple[Expr, Expr]:
     raise refusal.Refusal("the scores depend on a reduction of their own row", hint)
 
 
-def factors(weights: Expr) -> dict[Expr, Expr]:
-    """The weights as a sum of `factor * unit_exp(score)`: each score's factor, which still holds reductions."""
+def factors(weights: Expr, may_drop: bool = False) -> dict[Expr, Expr]:
+    """The weights as a sum of `factor * unit_exp(score)`: each score's factor, which still holds reductions.
+
+    With `may_drop`, a term may also be multiplied by zeros and ones. `undropped` takes its score apart.
+    """
+    inside = functools.partial(factors, may_drop=may_drop)
     args = weights.args
     keyed = [n for n, arg in enumerate(args) if "key" in arg.reads]
     if weights.op in ("exp", "unit_exp") and keyed:
@@ -141,16 +145,41 @@ def factors(weights: Expr) -> dict[Expr, Expr]:
         # A shift changes nothing, unless it is itself infinite or NaN.
         return {score: const(1.0) if score is args[0] else apply("exp", apply("sub", peak, peak))}
     if weights.op in ("add", "sub") and len(keyed) == 2:
-        left, right = map(factors, args)
+        left, right = map(inside, args)
         return {score: apply(weights.op, left.get(score, 0.0), right.get(score, 0.0)) for score in left | right}
     if weights.op == "cast" and weights.dtype.is_float and keyed:
-        return factors(args[0])
+        return inside(args[0])
     if (weights.op == "mul" and len(keyed) == 1) or (weights.op == "div" and keyed == [0]):
-        inner = factors(args[keyed[0]])
+        inner = inside(args[keyed[0]])
         return {score: apply(weights.op, *(f if "key" in a.reads else a for a in args)) for score, f in inner.items()}
-    if zeroed := _as_zeroed(weights):
-        return _with_keys_zeroed(*zeroed) if "key" in zeroed[0].reads else _with_rows_zeroed(*zeroed)
-    raise refusal.weights_changed()
+    try:
+        if not (zeroed := _as_zeroed(weights)):
+            raise refusal.weights_changed()
+        if "key" in zeroed[0].reads:
+            return _with_keys_zeroed(*zeroed)
+        return {score: where(zeroed[0], factor, 0.0) for score, factor in inside(zeroed[1]).items()}
+    except refusal.Refusal:
+        if may_drop and (dropped := _with_keys_dropped(weights)):
+            return dropped
+        raise
+
+
+def _with_keys_dropped(weights: Expr) -> dict[Expr, Expr] | None:
+    """A product with a mask, which unlike a choice keeps the NaNs of its row."""
+    for rest, mask in (weights.args, weights.args[::-1]) if weights.op == "mul" else ():
+        if (zeroed := _as_zeroed(mask)) and zeroed[1].is_const and not mask.reads & {"score", "normalised"}:
+            terms = {}
+            for term, factor in factors(rest, may_drop=True).items():
+                score, kept = undropped(term)
+                dropped = node("dropped", DType.FLOAT32, [score, all_of(kept or TRUE, zeroed[0])])
+                terms[dropped] = apply("mul", factor, zeroed[1])
+            return terms
+    return None
+
+
+def undropped(term: Expr) -> tuple[Expr, Expr | None]:
+    """A term's score, and the condition under which a weight is kept."""
+    return (term.args[0], term.args[1]) if term.op == "dropped" else (term, None)
 
 
 def _as_zeroed(weights: Expr) -> tuple[Expr, Expr] | None:
@@ -170,10 +199,6 @@ def _as_zeroed(weights: Expr) -> tuple[Expr, Expr] | None:
 
 def _given(expr: Expr, condition: Expr, holds: bool) -> Expr:
     return substitute(expr, {condition: TRUE if holds else FALSE, negate(condition): FALSE if holds else TRUE})
-
-
-def _with_rows_zeroed(condition: Expr, kept: Expr) -> dict[Expr, Expr]:
-    return {score: where(condition, factor, 0.0) for score, factor in factors(kept).items()}
 
 
 def _with_keys_zeroed(visible: Expr, kept: Expr) -> dict[Expr, Expr]:

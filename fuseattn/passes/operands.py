@@ -56,6 +56,10 @@ class Operand:
     scale: float
     bypassed: tuple[Value, ...]
 
+    @property
+    def is_frozen(self) -> bool:
+        return any(value.stops_gradients for value in self.bypassed)
+
 
 def view_of(indexer: Indexer, value: Value, index: Index) -> View | None:
     """None unless slicing and reshaping can express the index."""
@@ -92,7 +96,7 @@ def find_operand(indexer: Indexer, value: Value, index: Index, features: list[Va
 
 def _step_back(indexer: Indexer, state: Operand, index: Index) -> tuple[Operand, Index] | None:
     value = state.view.value
-    if value.op is None or value.replaced:
+    if value.op is None or value.replaced or value.hides_gradients:
         return None
     source = source_of(indexer, value, index) or _gathered_from(indexer, value, index)
     if value.name == "_to_copy" and value.inputs[0].fake.device == value.fake.device:

@@ -140,10 +140,11 @@ class _Rewrite:
         """With its neighbours if the graph allows that, and else without."""
         planner = Planner(self.sizes, self.options, self.hardware)
         plain = match(candidate, self.sizes, siblings)
-        widest = with_epilogue(
-            plain, candidate, self.sizes, siblings, self.next_step.get(candidate.second.result), planner.pays
-        )
-        widest = with_prologues(widest, self.sizes, planner.pays)
+        widest = plain
+        if not plain.trains:  # the backward pass reads the operands and the result as the matmuls see them
+            before = self.next_step.get(candidate.second.result)
+            widest = with_epilogue(plain, candidate, self.sizes, siblings, before, planner.pays)
+            widest = with_prologues(widest, self.sizes, planner.pays)
 
         def splice(found: Match) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
             plans = [planner.plan(attention) for attention in found.attentions]

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from ..ir.build import all_of, any_of, apply, cast, negate, where
+from ..ir.derivatives import takes_gradients
 from ..ir.dtypes import FROM_TORCH, DType
 from ..ir.expr import Expr, const, walk
-from ..ir.table import OPS
+from ..ir.table import LARGER, OPS, SMALLER
+from .torch_private import outside_modes
 from .trace import Value
 
 Lift = Callable[[Any], Expr]  # of a tensor or scalar argument
@@ -173,11 +175,24 @@ def _logical(op: _Operation) -> Expr:
 
 def _clamp(op: _Operation) -> Expr:
     result = op["self"]
-    for function, names in (("maximum", ("min", "min_val")), ("minimum", ("max", "max_val"))):
-        for name in names:
-            if op.named.get(name) is not None:
-                result = op.apply(function, result, op[name])
+    for name in ("min", "min_val", "max", "max_val"):
+        if (limit := op.named.get(name)) is not None:
+            tie = 0.0 if op.value.name == "hardtanh" else _gradient_at_a_clamp(isinstance(limit, Value))
+            result = _limited(op, LARGER if name.startswith("min") else SMALLER, tie, result, op[name])
     return result
+
+
+@functools.cache
+def _gradient_at_a_clamp(by_tensor: bool) -> float:
+    """It differs between releases of torch."""
+    with outside_modes(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        clamped = x.clamp(min=x.detach()) if by_tensor else x.clamp(min=0)
+        return torch.autograd.grad(clamped, x)[0].item()
+
+
+def _limited(op: _Operation, functions: dict[float, str], tie: float, x: Expr, limit: Expr) -> Expr:
+    return op.apply(functions[tie if takes_gradients(x) or takes_gradients(limit) else 0.5], x, limit)
 
 
 def _power(op: _Operation) -> Expr:
@@ -259,7 +274,7 @@ def _add_product(op: _Operation) -> Expr:
 
 def _leaky_relu(op: _Operation) -> Expr:
     x = op["self"]
-    return where(apply("lt", x, 0.0), op.apply("mul", x, const(float(op.named["negative_slope"]))), x)
+    return where(apply("lt", 0.0, x), x, op.apply("mul", x, const(float(op.named["negative_slope"]))))
 
 
 _RULES: dict[str, Callable[[_Operation], Expr]] = {
@@ -283,7 +298,7 @@ _RULES: dict[str, Callable[[_Operation], Expr]] = {
     "masked_fill": lambda op: where(cast(op.raw("mask"), DType.BOOL), op["value"], op["self"]),
     "addcmul": _add_product,
     "lerp": lambda op: op.apply("add", op["self"], apply("mul", apply("sub", op["end"], op["self"]), op["weight"])),
-    "relu": lambda op: op.apply("maximum", op["self"], op.number(0)),
+    "relu": lambda op: _limited(op, LARGER, 0.0, op["self"], op.number(0)),
     "leaky_relu": _leaky_relu,
     "silu": lambda op: op.apply("mul", op["self"], apply("sigmoid", op["self"])),
     "softplus": _scaled_softplus,

@@ -8,8 +8,10 @@ from typing import Any
 
 import sympy
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
+from . import dropout
 from . import torch_private as private
 from .recorder import Recorder, tensors_in
 from .torch_private import pytree
@@ -81,6 +83,9 @@ class _Probe(fx.Interpreter):
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
         return self._fake_state(target, found) if isinstance(found, Tensor) else found
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return super().call_function(dropout.out_of_place if target is F.dropout else target, args, kwargs)
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         module = self.fetch_attr(target)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import torch_private as private
+from .dropout import DRAW, DROPOUT
 from .textbook import SPELLED_OUT
 from .torch_private import OpOverload, pytree
 from .trace import Memory, Size, Step, Value, Window
@@ -43,7 +44,7 @@ class Recorder(private.TorchDispatchMode):
             return self._constant(op, args[0])
         inputs = pytree.tree_map_only(Tensor, self.current, (args, kwargs))
         result = op(*args, **kwargs)
-        if "::" in name or (torch.Tag.nondeterministic_seeded in op.tags and name not in SPELLED_OUT):
+        if "::" in name or (torch.Tag.nondeterministic_seeded in op.tags and name not in (*SPELLED_OUT, DROPOUT)):
             self.step.pure = False
         if written := private.written_arguments(op):
             named = private.named_arguments(op, args, kwargs)
@@ -54,7 +55,9 @@ class Recorder(private.TorchDispatchMode):
             for part, tensor in enumerate(result) if isinstance(result, (tuple, list)) else [(None, result)]:
                 if isinstance(tensor, Tensor):
                     self.add(name, op, inputs[0], inputs[1], part, tensor)
-            if name in SPELLED_OUT:
+            if name == DROPOUT:
+                self._add_draws(result[0])
+            elif name in SPELLED_OUT:
                 self._spell_out(op, args, kwargs, result)
         return result
 
@@ -101,6 +104,12 @@ class Recorder(private.TorchDispatchMode):
         writes = value.memory.writes[seen:]
         if not writes:
             return value
+        written = self._after_writes(tensor, value, writes)
+        written.grad_enabled = value.grad_enabled
+        written.bypasses_autograd = any(write.fake.requires_grad != tensor.requires_grad for write in writes)
+        return written
+
+    def _after_writes(self, tensor: Tensor, value: Value, writes: list[Value]) -> Value:
         if _same_elements(value, writes[-1]):
             return self.add("reshape", aten.reshape.default, (writes[-1], list(tensor.shape)), {}, None, tensor)
         view = self._first[id(tensor)]
@@ -140,6 +149,11 @@ class Recorder(private.TorchDispatchMode):
                 self._note_change(tensor, value.memory)
             else:
                 self.overwrite(tensor, value)
+
+    def _add_draws(self, dropped: Tensor) -> None:
+        shapes = (*dropped.shape[:-1], 1), (*dropped.shape[-1:],)
+        tables = (torch.empty(shape, dtype=torch.int32, device=dropped.device) for shape in shapes)
+        self.current(dropped).draws = tuple(self.opaque(table, [], DRAW) for table in tables)
 
     def _spell_out(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         if any(private.is_subclass(tensor) for tensor in tensors_in(args)):

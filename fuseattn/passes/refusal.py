@@ -18,8 +18,9 @@ class NotAttention(Exception):
     """A look-alike, such as a router's softmax, that the report does not list."""
 
 
-def needs_gradients() -> Refusal:
-    return Refusal("it needs gradients", "call the model under torch.no_grad() or torch.inference_mode()")
+def mixed_grad_modes(value: Value) -> Refusal:
+    reason = "gradients are off for its result, but a statistic of its scores needs them"
+    return Refusal(reason, "compute the whole attention in one gradient mode", value)
 
 
 def weights_escape(value: Value, what: str, returned: bool) -> Refusal:
@@ -40,8 +41,9 @@ def unsupported_dtype(value: Value) -> Refusal:
 def unsupported(value: Value) -> Refusal:
     if value.dtype == torch.float64 or value.dtype.is_complex:
         return unsupported_dtype(value)
-    if "dropout" in value.name or value.name.startswith("bernoulli"):
-        return Refusal("dropout is active", "call model.eval(), or set the dropout to zero", value)
+    if value.hides_gradients or value.name in ("autograd_function_apply", "register_hook"):
+        hint = "remove the hook or the autograd.Function from between the matmuls"
+        return Refusal("a step between its matmuls has a gradient of its own", hint, value)
     if value.name == "partial write":
         hint = "use masked_fill or torch.where on the whole tensor"
         return Refusal("a part of the scores is written in place", hint, value)

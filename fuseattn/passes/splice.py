@@ -54,12 +54,12 @@ class Splicer:
         replaced = [match.result.value, *(view.value for a in match.attentions for view in a.row_outputs)]
         stale = legality.dependents(self._trace, replaced, match.region | match.bypassed, end)
         inputs = [value for attention in match.attentions for value in attention.inputs]
-        legality.check_replaceable(stale, inputs, match.region, end)
+        legality.check_replaceable(stale, inputs, match.region, end, match.trains)
         if end in self._ends:
             raise Refusal(
                 "it shares one operator of the graph with another attention", "write the two as separate calls"
             )
-        emit = Emitter(self._trace, self._sizes, end, stale, self._moved)
+        emit = Emitter(self._trace, self._sizes, end, stale, self._moved, match.trains)
         shared = dict(self._shared)
         try:
             self._emit_results(emit, match, choices, shared)
@@ -100,7 +100,7 @@ class Splicer:
     ) -> None:
         parts = []
         for attention, choice in zip(match.attentions, choices, strict=True):
-            results = _emit_call(emit, attention, choice, shared)
+            results = _emit_call(emit, attention, choice, shared, _may_be_overwritten(match))
             axes = attention.axes
             parts.append(emit.shaped_like(emit.item(results, 0), (*axes.rows, axes.feature), match.result))
             for n, view in enumerate(attention.row_outputs):
@@ -113,6 +113,9 @@ class Splicer:
             total = emit.call(aten.to.dtype, total, match.result.value.dtype)
         result = match.result.value
         emit.known[result] = emit.with_strides_of(total, result)
+        for value in (result, *(view.value for attention in match.attentions for view in attention.row_outputs)):
+            if match.trains and not value.fake.requires_grad:
+                emit.known[value] = emit.call(aten.detach.default, emit.known[value])
         if not emit.end.grad_enabled and any(step.grad_enabled for step in result.memory.changes):
             # Autograd forbids such a write to a view that was made under no_grad.
             emit.known[result] = emit.call(aten.detach.default, emit.known[result])
@@ -123,7 +126,15 @@ class Splicer:
             prune(graph, needed_nodes(graph, self._trace.steps, origins), self._idle[graph])
 
 
-def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict[Hashable, fx.Node]) -> fx.Node:
+def _may_be_overwritten(match: Match) -> bool:
+    """Whether anything can write to the result before the backward pass, which a matmul would allow."""
+    memory = match.result.value.memory
+    return len(match.attentions) == 1 and (bool(memory.changes) or any(value.escapes for value in memory.values))
+
+
+def _emit_call(
+    emit: Emitter, attention: Attention, choice: Choice, shared: dict[Hashable, fx.Node], exposed: bool
+) -> fx.Node:
     def once(key: Hashable, make: Callable[[], fx.Node]) -> fx.Node:
         # Inductor does not merge identical calls of a custom operator.
         if (emit.graph, key) not in shared:
@@ -139,8 +150,11 @@ def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict
         *_captured(emit, attention.slots, device),
         spec_text(replace(attention.spec, variant=choice.variant, autotune=choice.autotune)),
     )
+    attend = functools.partial(emit.call, torch.ops.fuseattn.attention.default)
+    if attention.trains:
+        attend = functools.partial(emit.call, torch.ops.fuseattn.trainable_attention.default, exposed=exposed)
     if choice.schedule_tile is None:
-        return emit.call(torch.ops.fuseattn.attention.default, *arguments)
+        return attend(*arguments)
     mask, slots = _own_slots(find_mask(attention.spec.score), attention.slots)
     read = frozenset().union(*(root.reads for root in mask.roots)) | {"query", "key"}
     sizes = tuple(axes.size(name) if name in read else 1 for name in ("batch", "head", "group", "query", "key"))
@@ -156,20 +170,21 @@ def _emit_call(emit: Emitter, attention: Attention, choice: Choice, shared: dict
             device,
         ),
     )
-    return emit.call(torch.ops.fuseattn.attention.default, *arguments, schedule, tile)
+    return attend(*arguments, schedule, tile)
 
 
 def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
     groups, view, dtype = attention.axes.of_operand(which), attention.operands[which].view, attention.dtypes[which]
     if attention.spec.operands[which] is None:
-        return emit.arranged(view, groups, dtype, expand=(3, 4) if which else range(5))
+        node = emit.arranged(view, groups, dtype, expand=(3, 4) if which else range(5))
+        return emit.call(aten.detach.default, node) if emit.trains and attention.operands[which].is_frozen else node
     shape = emit.shape([product(variable.size for variable in group) for group in groups])
     return emit.call(aten.empty_strided.default, shape, [0] * 5, dtype=dtype, device=attention.device)
 
 
 def _captured(emit: Emitter, slots: Slots, device: torch.device) -> tuple[list[fx.Node], list[object]]:
     def on_device(value: Value) -> fx.Node:
-        node = emit.value(value)
+        node = emit.saved(value)
         return node if value.fake.device == device else emit.call(aten._to_copy.default, node, device=device)
 
     return [on_device(value) for value in slots.tensors], emit.shape(slots.scalars)

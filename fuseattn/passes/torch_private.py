@@ -88,6 +88,8 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        # The caller may be inside a checkpoint, whose hooks must not see fake tensors.
+        stack.enter_context(torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing())
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
             if not guards_are_checked():
@@ -98,6 +100,10 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
 
 def is_under_transform() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def storage_key(tensor: Tensor) -> int:

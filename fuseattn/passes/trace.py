@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from .torch_private import OpOverload, ShapeEnv, named_arguments, pytree, symbolic_expression
+from .torch_private import OpOverload, ShapeEnv, has_hooks, named_arguments, pytree, symbolic_expression
 
 Size: TypeAlias = int | sympy.Expr
 # These take only the shape, type or device of their first argument.
@@ -69,6 +69,9 @@ class Value:
     live: bool = False
     escapes: bool = False  # read by the graph's caller, or by something that the trace cannot see into
     replaced: bool = False  # a fused operator now gives it, so its producers are not to be followed
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    bypasses_autograd: bool = False  # written through an alias that autograd does not link to it, such as `.data`
+    draws: tuple[Value, ...] = ()  # of a dropout: the random numbers for its rows and columns, if it is fused
 
     def __post_init__(self) -> None:
         self._sizes = tuple(self.fake.shape)
@@ -114,6 +117,16 @@ class Value:
         return (
             "::" not in self.name and "empty" not in self.name and torch.Tag.nondeterministic_seeded not in self.op.tags
         )
+
+    @property
+    def stops_gradients(self) -> bool:
+        return self.name == "detach" or not self.grad_enabled
+
+    @property
+    def hides_gradients(self) -> bool:
+        """Whether autograd passes through it by other means than its operator's derivative, as a `Function` does."""
+        unrecorded = not self.grad_enabled and (self.step.grad_enabled or self in self.memory.writes)
+        return self.bypasses_autograd or (self.fake.requires_grad and (unrecorded or has_hooks(self.fake)))
 
     def recipe(self, depth: int = 6) -> Hashable:
         """Equal for values that are computed alike from the same inputs, as when each layer inverts one mask anew."""

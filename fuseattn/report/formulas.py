@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..ir.dtypes import DType
 from ..ir.expr import Expr, const, walk
+from ..ir.table import LARGER, SMALLER
 
 _OR, _AND, _NOT, _COMPARISON, _BITS, _SUM, _PRODUCT, _ATOM = range(8)
 _INFIX = {
@@ -27,7 +28,8 @@ _INFIX = {
     "remainder": ("%", _PRODUCT),
 }
 _OPPOSITES = {"le": ">", "lt": ">=", "eq": "!="}
-_NAMES = {"score": "dot", "minimum": "min", "maximum": "max"}
+_NAMES = {"score": "dot", "frozen": "detach"}
+_NAMES |= dict.fromkeys(SMALLER.values(), "min") | dict.fromkeys(LARGER.values(), "max")
 _LONGEST_REPEAT = 24  # a longer part that is read twice gets a name, or the text could grow exponentially
 
 

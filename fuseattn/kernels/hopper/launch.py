@@ -56,7 +56,7 @@ class Tiles:
     claim_work: bool  # whether programs claim unequal items from a counter, or take equal ones in turn
 
 
-class _Descriptors:
+class Descriptors:
     """TMA descriptors for the one or two chunks of any tensor laid out like a given one."""
 
     def __init__(self, like: Tensor, rows: int, chunks: Iterable[int]) -> None:
@@ -135,10 +135,10 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     programs = min(order[0], gpu.multiprocessors * plan.resident)
     tiles = _tiles(like, plan, several_rounds=order[0] > programs)
     key_chunks, value_chunks = head_chunks(tiles.key_size), head_chunks(tiles.value_size)
-    q = None if like.spec.operands[0] else _Descriptors(like.q, _WARPGROUP_ROWS, key_chunks)
-    k, v = _Descriptors(like.k, plan.keys, key_chunks), _Descriptors(like.v, plan.keys, value_chunks)
-    out = _Descriptors(like.out, _WARPGROUP_ROWS, (min(chunk, plan.store_columns) for chunk in value_chunks))
-    staged = _Descriptors(staged_matrices(like), _WARPGROUP_ROWS, [plan.keys]) if plan.staged_stages else None
+    q = None if like.spec.operands[0] else Descriptors(like.q, _WARPGROUP_ROWS, key_chunks)
+    k, v = Descriptors(like.k, plan.keys, key_chunks), Descriptors(like.v, plan.keys, value_chunks)
+    out = Descriptors(like.out, _WARPGROUP_ROWS, (min(chunk, plan.store_columns) for chunk in value_chunks))
+    staged = Descriptors(staged_matrices(like), _WARPGROUP_ROWS, [plan.keys]) if plan.staged_stages else None
     site = SiteArguments(like, tiles.ragged, matrix_load(like.spec.score) if staged else None, hopper=True)
     fixed = (site.functions, constants(tiles))
     attend = Launcher(
@@ -156,6 +156,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
             *k(call.k),
             *v(call.v),
             *out(call.out),
+            *((None, None) if call.copy is None else out(call.copy)),
             staged(staged_matrices(call))[0] if staged else None,
             with_strides(call.row_out),
             call.q.new_zeros(1, dtype=torch.int32)

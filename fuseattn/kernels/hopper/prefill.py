@@ -21,6 +21,8 @@ def fuseattn_hopper_prefill(
     v_rest: gl.base_value,
     out_first: gl.base_value,
     out_rest: gl.base_value,
+    copy_first: gl.base_value,
+    copy_rest: gl.base_value,
     staged: gl.base_value,
     row_out: gl.tuple,
     claimed: gl.tensor,
@@ -43,7 +45,10 @@ def fuseattn_hopper_prefill(
         read += ((staged,),)
         rings += (channel((staged,), tiles.staged_stages * groups, ROWS, 1),)
     mail = mailboxes(groups)
-    computing = (rings, mail, (out, buffers(out, groups, ROWS), row_out))
+    targets = (_present(out_first, copy_first),)
+    if out_rest is not None:
+        targets += (_present(out_rest, copy_rest),)
+    computing = (rings, mail, (targets, buffers(out, groups, ROWS), row_out))
     loading = (read, rings, mail, claimed, order)
     fence_async_shared()
     if groups == 2:

@@ -1,5 +1,6 @@
 """A warpgroup's tiles of scores and weights, between its two matmuls."""
 
+from ..helpers import select
 from ..walk import key_start
 from .gluon import constexpr_function, gl, jit, mbarrier
 from .pipeline import ROWS, lap_of, matrices, slot_of
@@ -18,6 +19,26 @@ def _widened(tile: gl.tensor) -> gl.tensor:
 def _bits(count: int) -> tuple[str, str]:
     """Code that gives a thread's nth key the nth bit, as a constant that ptxas can see, and its constraints."""
     return "".join(f"mov.b32 ${n}, {1 << n};" for n in range(count)), ",".join(["=r"] * count + ["r"] * count)
+
+
+@jit
+def _key_vectors(rings: gl.tuple, count: gl.tensor, column: gl.tensor, tiles: gl.constexpr) -> gl.tuple:
+    slot = slot_of(count, tiles.stages + 1)
+    return [vector.index(slot).load(column.type.layout)[None, :] for vector in rings[3]]
+
+
+@jit
+def after_dropout(
+    weights: gl.tensor, place: gl.tuple, work: gl.tuple, site: gl.constexpr, tiles: gl.constexpr
+) -> gl.tensor:
+    if site.drops:
+        _, rings, item, given = work
+        query = item[3] + gl.arange(0, ROWS, gl.SliceLayout(1, weights.type.layout))
+        column = gl.arange(0, tiles.keys, gl.SliceLayout(0, weights.type.layout))
+        key = key_start(place[0], item[4:], given[1], tiles) + column
+        tile = (weights, (), _key_vectors(rings, place[1], column, tiles))
+        weights = select(site.kept(tile, item[:3], query[:, None], key[None, :], given[0]), weights, 0.0)
+    return weights
 
 
 @jit
@@ -46,8 +67,7 @@ def scores_of(
     bit = gl.inline_asm_elementwise(_bits(each)[0], _bits(each)[1], [column], gl.int32, True, each)
     tile = (dots, (start + (lane & 3) * 2, bit[None, :]), ())
     if MASKED or site.unmasked_reads_vectors:
-        vector_slot = slot_of(count, tiles.stages + 1)
-        tile = tile[:2] + ([vector.index(vector_slot).load(column.type.layout)[None, :] for vector in rings[3]],)
+        tile = tile[:2] + (_key_vectors(rings, count, column, tiles),)
     if tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
         slot = slot_of(used, tiles.staged_stages) * tiles.warpgroups + W
         mbarrier.wait(rings[4][1].index(slot), lap_of(used, tiles.staged_stages))

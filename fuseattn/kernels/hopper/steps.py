@@ -9,7 +9,7 @@ from ..softmax import LOWEST, softmax_step, weights_below
 from .gluon import gl, jit, mbarrier, warpgroup_mma_wait
 from .matmuls import by_row, disguised, empty_sums, pack, rescaled, start_dots, start_values, unpack, zeros
 from .pipeline import ROWS, await_baton, await_filled, pass_baton, slot_of
-from .scores import any_too_large, release_staged, scores_of, thread_sums
+from .scores import after_dropout, any_too_large, release_staged, scores_of, thread_sums
 
 
 @jit
@@ -59,7 +59,7 @@ def exact_step(
     scores = scores_of(dots, (step, count + 1, used), rings, item, given, site, tiles, W, MASKED)
     fresh, decay, row_max = softmax_step(scores, row_max, site, MASKED)
     used = release_staged(used, rings, site, tiles, W, MASKED)
-    done = (fresh, thread_sums(fresh)) + values
+    done = (after_dropout(fresh, (step, count + 1), work, site, tiles), thread_sums(fresh)) + values
     if tiles.overlap == "softmax":
         # This wait has already succeeded. Its branch stops ptxas from hoisting the next one above the softmax.
         await_filled(rings[2], count, tiles)
@@ -142,7 +142,8 @@ def first_step(counts: gl.tuple, work: gl.tuple, site: gl.constexpr, tiles: gl.c
     scores = scores_of(dots, (count * 0, count, used), rings, item, given, site, tiles, W, tiles.any_masked)
     fresh, _, row_max = softmax_step(scores, lowest(tiles), site, tiles.any_masked)
     used = release_staged(used, rings, site, tiles, W, tiles.any_masked)
-    return (count, pack(fresh, rings[2][0][0].dtype), empty_sums(rings[2]), row_max, used), thread_sums(fresh)
+    packed = pack(after_dropout(fresh, (count * 0, count), work, site, tiles), rings[2][0][0].dtype)
+    return (count, packed, empty_sums(rings[2]), row_max, used), thread_sums(fresh)
 
 
 @jit

@@ -12,19 +12,18 @@ def _halves(tile: gl.tensor) -> gl.tuple:
 
 
 @jit
-def _store_tile(
-    tile: gl.tensor, descriptor: gl.base_value, buffer: gl.shared_memory_descriptor, corner: gl.tuple
-) -> None:
-    width: gl.constexpr = descriptor.block_type.shape[4]
+def store_tile(tile: gl.tensor, targets: gl.tuple, buffer: gl.shared_memory_descriptor, corner: gl.tuple) -> None:
+    width: gl.constexpr = targets[0].block_type.shape[4]
     if tile.shape[1] > width:
         left, right = _halves(tile)
-        _store_tile(left, descriptor, buffer, corner)
-        _store_tile(right, descriptor, buffer, corner[:4] + (corner[4] + tile.shape[1] // 2,))
+        store_tile(left, targets, buffer, corner)
+        store_tile(right, targets, buffer, corner[:4] + (corner[4] + tile.shape[1] // 2,))
     else:
         tma.store_wait(0)
         buffer.reshape([ROWS, width]).store(tile)
         fence_async_shared()
-        tma.async_copy_shared_to_global(descriptor, corner, buffer)
+        for n in gl.static_range(len(targets)):
+            tma.async_copy_shared_to_global(targets[n], corner, buffer)
 
 
 @jit
@@ -40,7 +39,7 @@ def store_item(
 ) -> None:
     item = collect(message, 4)  # read again, to spare the registers meanwhile
     at, first = item[:3], item[3]
-    descriptors, staging, row_out = results
+    targets, staging, row_out = results
     row_sum = gl.convert_layout(gl.sum(sums, 1), row_max.type.layout)
     row_max = true_max(row_max, row_sum)
     query = first + gl.arange(0, ROWS, row_max.type.layout)
@@ -58,7 +57,7 @@ def store_item(
             captured,
         )
         buffer = staging[n].index(disguised(W, first))  # or its addresses would hold registers through every step
-        _store_tile(result.to(descriptors[n].dtype), descriptors[n], buffer, at + (first, column))
+        store_tile(result.to(buffer.dtype), targets[n], buffer, at + (first, column))
     if site.has_row_outputs:
         rows = site.row_outputs(row_max, row_sum, at, query, captured)
         pointer = row_out[0] + (at[0].to(gl.int64) * row_out[1] + at[1].to(gl.int64) * row_out[2])

@@ -1,36 +1,34 @@
-"""The operators that stand for fused sites in a graph."""
+"""The operators of a site that needs no gradients, and the tile schedule that sites share."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .cost.problem import ceil_div
-from .ir.dtypes import TORCH_DTYPES
-from .ir.evaluate import Captured
-from .ir.expr import INDEX_LIMIT
-from .ir.spec import Spec
-from .ir.text import parse_mask, parse_spec
-from .kernels.call import Call, Schedule
-from .kernels.dispatch import run_attention, run_schedule
+from ..cost.problem import ceil_div
+from ..ir.dtypes import TORCH_DTYPES
+from ..ir.evaluate import Captured
+from ..ir.expr import INDEX_LIMIT
+from ..ir.spec import Spec
+from ..ir.text import parse_mask, parse_spec
+from ..kernels.call import Call, Schedule
+from ..kernels.dispatch import run_attention, run_schedule
 
-_library = torch.library.Library("fuseattn", "DEF")
-# Without this tag Inductor may expand a broadcast mask to its full size.
-_TAGS = (torch.Tag.needs_exact_strides,)
-_library.define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] scalars, str spec,"
-    " Tensor? schedule=None, int[] tile=[]) -> (Tensor, Tensor)",
-    tags=_TAGS,
-)
-_library.define(
-    "tile_schedule(Tensor[] tensors, SymInt[] scalars, str mask, SymInt[] sizes, int[] tile, Device device) -> Tensor",
-    tags=_TAGS,
-)
+library = torch.library.Library("fuseattn", "DEF")
+SITE_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] scalars, str spec"
 
 
-def _empty_results(
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    # Without this tag Inductor may expand a broadcast mask to its full size.
+    name = library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fuseattn::{name}", fake, lib=library)
+
+
+def empty_results(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -49,7 +47,16 @@ def _empty_results(
     return out, q.new_empty((*q.shape[:4], len(parsed.row_outputs)), dtype=torch.float32)
 
 
-def _attention(
+def _attention(*args: Any) -> tuple[Tensor, Tensor]:
+    out, row_out = empty_results(*args)
+    fill_results(out, row_out, None, *args)
+    return out, row_out
+
+
+def fill_results(
+    out: Tensor,
+    row_out: Tensor,
+    copy: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -58,18 +65,15 @@ def _attention(
     spec: str,
     schedule: Tensor | None = None,
     tile: Sequence[int] = (),
-) -> tuple[Tensor, Tensor]:
-    out, row_out = _empty_results(q, k, v, tensors, scalars, spec)
+) -> None:
     parsed, captured = parse_spec(spec), Captured(tensors, scalars)
     _check_captured(parsed, captured)
     if not 0 < k.shape[3] == v.shape[3] < INDEX_LIMIT or q.shape[3] >= INDEX_LIMIT or q.shape[4] != k.shape[4]:
         raise ValueError(f"fuseattn::attention cannot pair queries {q.shape} with keys {k.shape} and values {v.shape}")
     if out.numel():
         k, v = (t.expand(*q.shape[:2], 1, -1, -1) for t in (k, v))
-        run_attention(
-            Call(parsed, q, k, v, captured, out, row_out, None if schedule is None else Schedule(schedule, *tile))
-        )
-    return out, row_out
+        scheduled = None if schedule is None else Schedule(schedule, *tile)
+        run_attention(Call(parsed, q, k, v, captured, out, row_out, scheduled, copy))
 
 
 def _check_captured(spec: Spec, captured: Captured) -> None:
@@ -105,15 +109,18 @@ def _tile_schedule(
     return table
 
 
-_library.impl("attention", _attention, "CompositeExplicitAutograd")
-_library.impl("tile_schedule", _tile_schedule, "CompositeExplicitAutograd")
-torch.library.register_fake("fuseattn::attention", _empty_results, lib=_library)
-torch.library.register_fake("fuseattn::tile_schedule", _empty_schedule, lib=_library)
-
-
 def _no_backward(*_: object) -> None:
-    # Compiled sites that need gradients are declined. This guards a fused module that is later trained.
-    raise NotImplementedError("fuseattn::attention has no gradients yet: train the unfused module")
+    raise NotImplementedError(
+        "this attention was fused for inference, so it has no gradients: fuse it with inputs that require them"
+    )
 
 
-torch.library.register_autograd("fuseattn::attention", _no_backward, lib=_library)
+define(
+    f"attention({SITE_ARGUMENTS}, Tensor? schedule=None, int[] tile=[]) -> (Tensor, Tensor)", _attention, empty_results
+)
+define(
+    "tile_schedule(Tensor[] tensors, SymInt[] scalars, str mask, SymInt[] sizes, int[] tile, Device device) -> Tensor",
+    _tile_schedule,
+    _empty_schedule,
+)
+torch.library.register_autograd("fuseattn::attention", _no_backward, lib=library)

@@ -1,0 +1,70 @@
+"""Divides a site that trains into a softmax for the kernels, and arithmetic on its rows for torch's autograd."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from dataclasses import replace
+
+from .build import apply, substitute, where
+from .dtypes import DType
+from .expr import ROW_MAX, ROW_SUM, WEIGHTED, Expr, const, index, load
+from .shifts import needs_true_max
+from .spec import Spec
+
+_EMPTY = apply("eq", ROW_SUM, 0.0)
+_MEAN = where(_EMPTY, 0.0, apply("mul", WEIGHTED, apply("div", 1.0, ROW_SUM)))
+_STATISTICS = (ROW_MAX, ROW_SUM)
+_TIE = 2.0**-20  # two kernels may round one score differently
+
+
+@functools.lru_cache(maxsize=1024)
+def core(spec: Spec) -> Spec:
+    """What the kernels compute and differentiate: a softmax, times a number for each row that takes no gradient.
+
+    Its row outputs are a point near the row's maximum, which counts as a constant, and the weights' sum from there.
+    """
+    if row_gain(spec) is None:
+        return replace(spec, row_outputs=_STATISTICS, any_shift=not needs_true_max(spec))
+    return replace(spec, output=_MEAN, row_outputs=_STATISTICS)
+
+
+@functools.lru_cache(maxsize=1024)
+def row_gain(spec: Spec) -> Expr | None:
+    """What the core's result is yet to be multiplied by, as for a sink. None where it is the site's result."""
+    output = spec.output
+    while output.op == "where" and const(0.0) in output.args[1:]:
+        if spec.row_outputs and output.args[0] is not _EMPTY:
+            break  # the kernels leave out a zeroed row altogether
+        output = output.args[1] if output.args[2] is const(0.0) else output.args[2]
+    powers = _powers(output)
+    is_mean = (powers.pop(WEIGHTED, 0), powers.pop(ROW_SUM, 0)) == (1, -1)
+    if is_mean and all(not power or (factor.is_const and factor.value > 0) for factor, power in powers.items()):
+        return None
+    return substitute(spec.output, {WEIGHTED: ROW_SUM})
+
+
+def _powers(product: Expr) -> Counter[Expr]:
+    if product.op not in ("mul", "div"):
+        return Counter([product])
+    left, right = map(_powers, product.args)
+    (left.update if product.op == "mul" else left.subtract)(right)
+    return left
+
+
+def row_factor(core_spec: Spec) -> Expr:
+    """What turns a row's exponentials into the weights of its values."""
+    return substitute(core_spec.output, {WEIGHTED: const(1.0)})
+
+
+@functools.lru_cache(maxsize=1024)
+def over_ties(spec: Spec, slot: int) -> Spec:
+    """A core over the keys that reach their row's maximum, which is in that slot.
+
+    The maximum has the gradient of their log-sum-exp.
+    """
+    peak = load(slot, DType.FLOAT32, map(index, ("batch", "head", "group", "query")))
+    least = apply("sub", peak, apply("mul", apply("maximum", apply("abs", peak), 1.0), _TIE))
+    score = where(apply("lt", spec.score, least), -math.inf, spec.score)
+    return replace(spec, score=score, output=_MEAN, row_outputs=_STATISTICS, kept=None)

@@ -1,0 +1,1 @@
+"""The backward pass: it recomputes the weights, tile by tile, from the statistics of their rows."""

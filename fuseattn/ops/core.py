@@ -1,0 +1,124 @@
+"""The forward and backward kernels of a site that trains, as operators. Their spec is an `ir.training.core`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir.derivatives import learned_loads, reached, slope
+from ..ir.evaluate import Captured
+from ..ir.expr import SCORE
+from ..ir.text import parse_spec
+from ..kernels.backward.call import Backward
+from ..kernels.backward.dispatch import run_backward
+from ..kernels.call import Call
+from .attention import SITE_ARGUMENTS, define, empty_results, fill_results, library
+
+
+def _empty_forward(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *site, copies = args
+    out, statistics = empty_results(q, k, v, *site)
+    return out, statistics, torch.empty_like(out) if copies else out.new_empty(0)
+
+
+def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, statistics, copy = _empty_forward(*args)
+    fill_results(out, statistics, copy if args[-1] else None, *args[:-1])
+    return out, statistics, copy
+
+
+def _empty_gradient(operand: Tensor) -> Tensor:
+    """In the operand's order in memory, so that the views that led to it can be undone with no copy."""
+    strides = operand.stride()
+    order = sorted(range(4), key=lambda axis: (bool(strides[axis] != 0), -strides[axis]))
+    return torch.empty_permuted(operand.shape, (*order, 4), dtype=operand.dtype, device=operand.device)
+
+
+def _empty_backward(q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], *args: Any) -> list[Tensor]:
+    """The gradients that the last argument asks for, among those of Q, K, V and the tensors."""
+    return [
+        _empty_gradient(tensor) if n < 3 else tensor.new_empty(tensor.shape)
+        for n, tensor in enumerate((q, k, v, *tensors))
+        if args[-1][n]
+    ]
+
+
+@torch.compiler.disable  # a compiled function may call `backward`, and Dynamo would then trace this
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensors: Sequence[Tensor],
+    scalars: Sequence[int],
+    spec: str,
+    out: Tensor,
+    statistics: Tensor,
+    d_out: Tensor,
+    d_statistics: Tensor | None,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    gradients = _empty_backward(q, k, v, tensors, wanted)
+    if not out.numel():
+        return [gradient.zero_() for gradient in gradients]
+    remaining = iter(gradients)
+    d_q, d_k, d_v, *d_tensors = (next(remaining) if is_wanted else None for is_wanted in wanted)
+    forward = Call(parse_spec(spec), q, k, v, Captured(tensors, scalars), out, statistics)
+    d_sum = None if d_statistics is None else d_statistics[..., 1:]
+    learned = {slot: gradient for slot, gradient in enumerate(d_tensors) if gradient is not None}
+    run_backward(Backward(forward, d_out, d_sum, d_q, d_k, d_v, learned))
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    q, k, v, tensors, ctx.scalars, ctx.spec, _, _, copies = inputs
+    out, statistics, copy = output
+    ctx.save_for_backward(q, k, v, copy if copies else out, statistics, *tensors)
+    ctx.mark_non_differentiable(copy)
+    ctx.set_materialize_grads(False)
+
+
+@torch.compiler.disable
+def _differentiate(ctx: Any, d_out: Tensor | None, d_statistics: Tensor | None, _: None) -> tuple[Any, ...]:
+    q, k, v, out, statistics, *tensors = ctx.saved_tensors
+    score = parse_spec(ctx.spec).score
+    learned = {load.value for load in learned_loads(score)}
+    wanted = [
+        *(needed and bool(slope(score, SCORE).factor) for needed in ctx.needs_input_grad[:2]),
+        ctx.needs_input_grad[2] and d_out is not None,
+        *(needed and slot in learned for slot, needed in enumerate(ctx.needs_input_grad[3])),
+    ]
+    d_out = torch.zeros_like(out, dtype=v.dtype) if d_out is None else d_out.to(v.dtype)
+    site = (q, k, v, tensors, ctx.scalars, ctx.spec)
+    found = iter(torch.ops.fuseattn.attention_backward(*site, out, statistics, d_out, d_statistics, wanted))
+    d_q, d_k, d_v, *d_tensors = (next(found) if is_wanted else None for is_wanted in wanted)
+    if any(expr.op == "score" for expr in reached(score)):  # a zero scale gives zeros, and not None as a detach does
+        d_q, d_k = (torch.zeros_like(x) if d is None and x.requires_grad else d for d, x in ((d_q, q), (d_k, k)))
+    others: Iterable[Any] = (
+        [] if isinstance(needed, list) and not needed else None for needed in ctx.needs_input_grad[4:]
+    )
+    return d_q, d_k, d_v, d_tensors, *others
+
+
+def _no_second_derivative(*_: object) -> None:
+    raise NotImplementedError("fused attention has no second derivative: run the unfused model for that")
+
+
+define(
+    f"attention_forward({SITE_ARGUMENTS}, Tensor? schedule, int[] tile, bool copies) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _empty_forward,
+)
+define(
+    f"attention_backward({SITE_ARGUMENTS}, Tensor out, Tensor statistics, Tensor d_out, Tensor? d_statistics,"
+    " bool[] wanted) -> Tensor[]",
+    _backward,
+    _empty_backward,
+)
+# Inductor removes a plain clone, and would then save the very input that the graph overwrites.
+define("copy(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+torch.library.register_autograd("fuseattn::attention_forward", _differentiate, setup_context=_save, lib=library)
+torch.library.register_autograd("fuseattn::attention_backward", _no_second_derivative, lib=library)
+torch.library.register_autograd("fuseattn::copy", lambda _, gradient: gradient, lib=library)
