@@ -55,6 +55,7 @@ def _describe(
         score_operations=sum(map(_cost, per_score)),
         score_loads=sum("query" in expr.reads for expr in loads),
         key_loads=sum("query" not in expr.reads for expr in loads),
+        query_loads=sum(e.op == "load" and e.reads & {"query", "key"} == {"query"} for e in walk(masked, *kept)),
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
         exact_softmax=needs_true_max(spec) or bool(kept),
         on_queries=_row_work(spec.operands[0], key_size),

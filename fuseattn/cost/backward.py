@@ -1,0 +1,130 @@
+"""Chooses the backward kernels' tiles and splits, and counts their traffic."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from .gpus import Gpu
+from .problem import Problem, ceil_div, power_of_two
+
+SCHEDULE_TILE = 128  # queries and keys; every kernel's tiles divide it
+MAX_QUERY_VECTORS = 2  # that the Hopper kernel fetches with the rows' statistics
+_RESERVED_BYTES = 512
+_ATTAINED_RATE = {"hopper": 0.55, "portable": 0.35}
+_ITEM_STEPS = 2  # what it costs to load a tile of keys and to store its gradients
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A program owns so many keys and steps through the queries, or the other way round."""
+
+    owned: int
+    step: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class BackwardPlan:
+    kernel: str  # for dK and dV: "hopper" or "portable"
+    by_key: Tiling
+    by_query: Tiling | None  # the portable kernel for dQ. None where the Hopper kernel adds to dQ, in any order
+    # A tile of keys is shared by this many programs, whose float32 results are then summed.
+    group_splits: int = 1
+    query_splits: int = 1
+    # Hopper only:
+    key_stages: int = 1
+    staged_stages: int = 0
+
+    @property
+    def splits(self) -> int:
+        return self.group_splits * self.query_splits
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_backward(problem: Problem, gpu: Gpu, deterministic: bool = False) -> BackwardPlan:
+    by_query = _portable_tiling(problem, gpu, problem.queries, problem.keys)
+    plan = next(_hopper(problem, gpu), None)
+    if plan is None:
+        plan = BackwardPlan("portable", _portable_tiling(problem, gpu, problem.keys, problem.queries), by_query)
+    elif deterministic:
+        plan = replace(plan, by_query=by_query)
+    # Heads whose masks differ cannot share a walk.
+    groups = [n for n in range(1, problem.group + 1) if problem.group % n == 0] if problem.packable else [problem.group]
+    parts = [n for n in (1, 2, 4, 8, 16, 32) if n <= ceil_div(problem.queries, plan.by_key.step)]
+    plans = (replace(plan, group_splits=g, query_splits=q) for q, g in itertools.product(parts, groups))
+    return min(plans, key=lambda plan: _seconds(plan, problem, gpu))
+
+
+def hopper_width(size: int) -> int:
+    return power_of_two(size, 64)
+
+
+def _hopper(problem: Problem, gpu: Gpu) -> Iterator[BackwardPlan]:
+    """dK and dV must fit a thread's registers beside two tiles of scores."""
+    widths = hopper_width(problem.key_size), hopper_width(problem.value_size)
+    if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma or max(widths) > 128:
+        return
+    if problem.keys <= 64 or problem.queries <= 32:
+        return
+    rows = 128 if max(widths) == 64 else 64
+    widths = (max(widths),) * 2
+    staged = (2, 1) if problem.staged_itemsize else (0,)
+    for staged_stages, (stages, key_stages) in itertools.product(staged, ((3, 2), (3, 1), (2, 2), (2, 1))):
+        operands = 2 * (128 * (key_stages * widths[0] + widths[1]) + stages * rows * sum(widths))
+        exchanged = 2 * 2 * 128 * rows + 4 * rows * widths[0]
+        vectors = 4 * rows * stages * (3 + 2 * min(problem.query_loads, MAX_QUERY_VECTORS))
+        matrices = staged_stages * rows * 128 * problem.staged_itemsize
+        if operands + exchanged + vectors + matrices + _RESERVED_BYTES <= gpu.shared_bytes:
+            tiling = Tiling(128, rows, 8, stages)
+            yield BackwardPlan("hopper", tiling, None, key_stages=key_stages, staged_stages=staged_stages)
+    if problem.staged_itemsize:
+        yield from _hopper(replace(problem, staged_itemsize=0), gpu)
+
+
+def _portable_tiling(problem: Problem, gpu: Gpu, owned_length: int, stepped_length: int) -> Tiling:
+    widths = power_of_two(problem.key_size) + power_of_two(problem.value_size)
+    if problem.itemsize == 2:
+        tiles = [(128, 64), (64, 64), (64, 32)] if widths <= 256 else [(64, 64), (64, 32)]
+    else:
+        tiles = [(64, 32)] if widths <= 128 else []
+    for (owned, step), stages in itertools.product((*tiles, (32, 32), (16, 16)), (3, 2)):
+        owned, step = min(owned, power_of_two(owned_length)), min(step, power_of_two(stepped_length))
+        buffered = ((owned + stages * step) * widths + 2 * owned * step) * problem.itemsize
+        if buffered + stages * owned * step * 4 * problem.score_loads + 4 * _RESERVED_BYTES <= gpu.shared_bytes:
+            return Tiling(owned, step, 8 if owned * (widths + 2 * step) * problem.itemsize >= 2**16 else 4, stages)
+    return Tiling(16, 16, 4, 1)
+
+
+def _seconds(plan: BackwardPlan, problem: Problem, gpu: Gpu) -> float:
+    """Of the kernel for dK and dV. The busiest multiprocessor sets the time."""
+    tiling = plan.by_key
+    items = problem.heads * ceil_div(problem.keys, tiling.owned) * plan.splits
+    steps = ceil_div(ceil_div(problem.queries, tiling.step), plan.query_splits) * problem.group // plan.group_splits
+    if problem.density < 1 or problem.masked_by_data:
+        mean, longest = steps * problem.density + _ITEM_STEPS, steps * min(1, 2 * problem.density) + _ITEM_STEPS
+        busiest = max(longest, items / gpu.multiprocessors * mean)
+    else:
+        busiest = ceil_div(items, gpu.multiprocessors) * (steps + _ITEM_STEPS)
+    flops = 5 * tiling.owned * tiling.step * (problem.key_size + problem.value_size)
+    step_seconds = flops * gpu.multiprocessors / (gpu.half_flops * _ATTAINED_RATE[plan.kernel])
+    return busiest * step_seconds + (_partial_bytes(plan, problem) / gpu.bandwidth + 5e-6) * (plan.splits > 1)
+
+
+def _partial_bytes(plan: BackwardPlan, problem: Problem) -> int:
+    return 2 * plan.splits * problem.key_bytes // problem.itemsize * 4 if plan.splits > 1 else 0
+
+
+def backward_bytes(plan: BackwardPlan, problem: Problem) -> int:
+    """Across HBM, for the gradients of Q, K and V. What a kernel reads again is taken to come from the L2 cache."""
+    rows = problem.heads * problem.group * problem.queries
+    queries, results = (rows * size * problem.itemsize for size in (problem.key_size, problem.value_size))
+    operands = queries + results + problem.key_bytes + 8 * rows
+    prepared = 2 * results + 24 * rows
+    by_key = operands + problem.key_bytes + _partial_bytes(plan, problem)
+    # A float32 sum is zeroed, read and written by the reductions, and read to be narrowed.
+    by_query = operands if plan.by_query else 4 * 4 * rows * problem.key_size
+    return prepared + by_key + by_query + queries
