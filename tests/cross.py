@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from fuseattn import fusion
 from fuseattn.kernels import dispatch
+from fuseattn.kernels.backward import dispatch as backward_dispatch
 from support import Recording
 
 
@@ -30,20 +31,23 @@ class Driver:
 
 
 def kernels_of(program, args, gpu):
-    """The kernels that the program would launch on this GPU, compiled but not run."""
+    """The kernels that the program would launch on this GPU, compiled but not run. Backward ones too, if it trains."""
     built = []
     run = triton.JITFunction.run
 
     def only_compile(self, *args, warmup, **kwargs):
         built.append(run(self, *args, warmup=True, **kwargs))
 
-    with contextlib.ExitStack() as stack, torch.no_grad():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(backward_dispatch, "_prepared", {}))
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", Driver(gpu)))
         stack.enter_context(mock.patch.object(triton.JITFunction, "run", only_compile))
         stack.enter_context(mock.patch.multiple(dispatch, _prepared={}, _broken=set()))
         stack.enter_context(mock.patch.multiple(dispatch, runs_kernels=lambda _: True, gpu_of=lambda _: gpu))
         stack.enter_context(mock.patch.object(fusion, "_AT_HAND", fusion.planning_for(gpu)))
-        torch.compile(program, backend=Recording(), dynamic=False)(*args)
+        result = torch.compile(program, backend=Recording(), dynamic=False)(*args)
+        if getattr(result, "requires_grad", False):
+            result.backward(torch.empty_like(result))
     return built
 
 

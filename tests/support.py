@@ -1,15 +1,18 @@
 """Runs programs with their attention fused, and holds the results against eager's."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
 
+from fuseattn.cost.backward import choose_backward
 from fuseattn.cost.candidates import candidates
 from fuseattn.cost.roofline import estimate
 from fuseattn.fusion import rewrite
 from fuseattn.kernels import dispatch
+from fuseattn.kernels.backward import dispatch as backward_dispatch
 from fuseattn.options import Options
 from fuseattn.passes import planning
 
@@ -152,4 +155,18 @@ def forcing(wanted):
         mock.patch.object(planning, "choose", choose),
         mock.patch.multiple(dispatch, choose=choose_and_note, _prepared={}),
     ):
+        yield launched
+
+
+@contextlib.contextmanager
+def forcing_backward(kernel, **changes):
+    """Yields the plans that the backward operator launched."""
+    launched = []
+
+    def choose(problem, gpu, deterministic):
+        plan = choose_backward(replace(problem, tma=problem.tma and kernel == "hopper"), gpu, deterministic)
+        launched.append(replace(plan, **changes))
+        return launched[-1]
+
+    with mock.patch.multiple(backward_dispatch, choose_backward=choose, _prepared={}):
         yield launched

@@ -11,8 +11,7 @@ from .gpus import Gpu
 from .problem import Problem, ceil_div, power_of_two
 
 SCHEDULE_TILE = 128  # queries and keys; every kernel's tiles divide it
-MAX_QUERY_VECTORS = 2  # that the Hopper kernel fetches with the rows' statistics
-_RESERVED_BYTES = 512
+_RESERVED_BYTES = 768
 _ATTAINED_RATE = {"hopper": 0.55, "portable": 0.35}
 _ITEM_STEPS = 2  # what it costs to load a tile of keys and to store its gradients
 
@@ -59,30 +58,39 @@ def choose_backward(problem: Problem, gpu: Gpu, deterministic: bool = False) -> 
     return min(plans, key=lambda plan: _seconds(plan, problem, gpu))
 
 
-def hopper_width(size: int) -> int:
-    return power_of_two(size, 64)
+def hopper_width(key_size: int, value_size: int) -> int:
+    return power_of_two(max(key_size, value_size), 64)
 
 
 def _hopper(problem: Problem, gpu: Gpu) -> Iterator[BackwardPlan]:
     """dK and dV must fit a thread's registers beside two tiles of scores."""
-    widths = hopper_width(problem.key_size), hopper_width(problem.value_size)
-    if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma or max(widths) > 128:
+    width = hopper_width(problem.key_size, problem.value_size)
+    if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma or width > 128:
         return
     if problem.keys <= 64 or problem.queries <= 32:
         return
-    rows = 128 if max(widths) == 64 else 64
-    widths = (max(widths),) * 2
-    staged = (2, 1) if problem.staged_itemsize else (0,)
-    for staged_stages, (stages, key_stages) in itertools.product(staged, ((3, 2), (3, 1), (2, 2), (2, 1))):
-        operands = 2 * (128 * (key_stages * widths[0] + widths[1]) + stages * rows * sum(widths))
-        exchanged = 2 * 2 * 128 * rows + 4 * rows * widths[0]
-        vectors = 4 * rows * stages * (3 + 2 * min(problem.query_loads, MAX_QUERY_VECTORS))
-        matrices = staged_stages * rows * 128 * problem.staged_itemsize
-        if operands + exchanged + vectors + matrices + _RESERVED_BYTES <= gpu.shared_bytes:
+    rows = 64 * 128 // width
+    staged = (2, 1, 0) if problem.staged_itemsize else (0,)
+    for staged_stages, (stages, key_stages) in itertools.product(staged, ((2, 2), (3, 1), (2, 1))):
+        operands = 4 * width * (128 * key_stages + stages * rows)
+        exchanged = 2 * 2 * 128 * rows + 4 * rows * width
+        fetched = rows * (4 * stages * problem.row_words + staged_stages * 128 * problem.staged_itemsize)
+        if operands + exchanged + fetched + _RESERVED_BYTES <= gpu.shared_bytes:
             tiling = Tiling(128, rows, 8, stages)
             yield BackwardPlan("hopper", tiling, None, key_stages=key_stages, staged_stages=staged_stages)
-    if problem.staged_itemsize:
-        yield from _hopper(replace(problem, staged_itemsize=0), gpu)
+
+
+def learned_tiling(
+    queries: int, keys: int, key_size: int, value_size: int, itemsize: int, square: bool, gpu: Gpu
+) -> Tiling:
+    """For the kernel that gives the gradient of a load. It holds three tiles of queries by keys in registers."""
+    row_bytes = (power_of_two(key_size) + power_of_two(value_size)) * itemsize
+    tiles = [(128, 64)] * (itemsize == 2 and not square) + [(64, 64)] * (itemsize == 2) + [(32, 32), (16, 16)]
+    for (rows, columns), stages in itertools.product(tiles, (3, 2)):
+        fits = stages * ((rows + columns) * row_bytes + 4 * rows * columns) + 4 * _RESERVED_BYTES <= gpu.shared_bytes
+        if fits and rows <= power_of_two(max(queries, keys) if square else queries, columns):
+            return Tiling(rows, columns, 8 if rows == 128 else 4, stages)
+    return Tiling(16, 16, 4, 1)
 
 
 def _portable_tiling(problem: Problem, gpu: Gpu, owned_length: int, stepped_length: int) -> Tiling:

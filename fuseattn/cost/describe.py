@@ -15,6 +15,7 @@ from ..ir.shifts import needs_true_max
 from ..ir.spec import Spec
 from ..ir.table import OPS
 from ..ir.tiles import key_ranges
+from ..ir.training import row_words
 from .problem import Problem, RowWork, ceil_div
 
 _SAMPLES = 16
@@ -55,7 +56,7 @@ def _describe(
         score_operations=sum(map(_cost, per_score)),
         score_loads=sum("query" in expr.reads for expr in loads),
         key_loads=sum("query" not in expr.reads for expr in loads),
-        query_loads=sum(e.op == "load" and e.reads & {"query", "key"} == {"query"} for e in walk(masked, *kept)),
+        row_words=row_words(spec),
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
         exact_softmax=needs_true_max(spec) or bool(kept),
         on_queries=_row_work(spec.operands[0], key_size),

@@ -41,11 +41,15 @@ def without_mask(score: Expr) -> Expr:
     return _separate(score)[1]
 
 
+def hiding_threshold(score: Expr) -> float:
+    in_float16 = any(expr.dtype is DType.FLOAT16 or expr in _FLOAT16_MIN for expr in walk(score))
+    return HIDDEN_IN_FLOAT16 if in_float16 else HIDDEN
+
+
 @functools.lru_cache(maxsize=1024)
 def _separate(score: Expr) -> tuple[Mask, Expr]:
-    in_float16 = any(expr.dtype is DType.FLOAT16 or expr in _FLOAT16_MIN for expr in walk(score))
     keep, unmasked, ceilings = TRUE, score, []
-    threshold = HIDDEN_IN_FLOAT16 if in_float16 else HIDDEN
+    threshold = hiding_threshold(score)
     while found := _hiding_condition(unmasked, threshold):
         visible, unmasked, ceiling = found
         keep = all_of(keep, visible)

@@ -106,9 +106,12 @@ def _joined_by(op: str, condition: Expr) -> list[Expr]:
 
 def key_vectors(*scores: Expr) -> list[Expr]:
     """The largest parts that load something and vary with the key alone, which every row of a tile shares."""
+    return vectors_along("key", *scores)
 
+
+def vectors_along(axis: str, *scores: Expr) -> list[Expr]:
     def is_vector(expr: Expr) -> bool:
-        return {"key", "load"} <= expr.reads and not expr.reads & {"query", "score"}
+        return expr.reads & {"query", "key", "score", "load"} == {axis, "load"}
 
     vectors = set(filter(is_vector, walk(*scores)))
     return [expr for expr in walk(*scores, closed=vectors) if expr in vectors]
@@ -125,6 +128,13 @@ def distance_function(score: Expr) -> Expr | None:
         if costly and by_distance[expr] and expr.dtype.is_float and {"query", "key"} <= expr.reads:
             found = expr if found is None or found in walk(expr) else found
     return found
+
+
+def reads_only_distance(root: Expr) -> bool:
+    known: dict[Expr, bool] = {}
+    for expr in walk(root):
+        known[expr] = _reads_only_distance(expr, known)
+    return known[root]
 
 
 def _reads_only_distance(expr: Expr, known: dict[Expr, bool]) -> bool:

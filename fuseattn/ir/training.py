@@ -10,12 +10,15 @@ from dataclasses import replace
 from .build import apply, substitute, where
 from .dtypes import DType
 from .expr import ROW_MAX, ROW_SUM, WEIGHTED, Expr, const, index, load
+from .masks import without_mask
+from .scores import split_scale, vectors_along
 from .shifts import needs_true_max
 from .spec import Spec
 
 _EMPTY = apply("eq", ROW_SUM, 0.0)
 _MEAN = where(_EMPTY, 0.0, apply("mul", WEIGHTED, apply("div", 1.0, ROW_SUM)))
 _STATISTICS = (ROW_MAX, ROW_SUM)
+_MAX_QUERY_VECTORS = 2
 _TIE = 2.0**-20  # two kernels may round one score differently
 
 
@@ -56,6 +59,22 @@ def _powers(product: Expr) -> Counter[Expr]:
 def row_factor(core_spec: Spec) -> Expr:
     """What turns a row's exponentials into the weights of its values."""
     return substitute(core_spec.output, {WEIGHTED: const(1.0)})
+
+
+def needs_row_origin(spec: Spec) -> bool:
+    """Whether a score may be so large that one number cannot hold both the row's maximum and its sum."""
+    return split_scale(spec.score) is None or split_scale(without_mask(spec.score)) is None
+
+
+def query_vectors(spec: Spec) -> list[Expr]:
+    """Those that the Hopper kernel fetches with the rows' statistics."""
+    return vectors_along("query", *filter(None, (spec.kept, spec.score)))[:_MAX_QUERY_VECTORS]
+
+
+@functools.lru_cache(maxsize=1024)
+def row_words(spec: Spec) -> int:
+    """The words of 32 bits that it so fetches for each row."""
+    return 2 + needs_row_origin(spec) + sum(1 + (vector.dtype is DType.INT64) for vector in query_vectors(spec))
 
 
 @functools.lru_cache(maxsize=1024)

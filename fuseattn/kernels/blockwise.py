@@ -66,18 +66,18 @@ def _operand(call: Call, which: int, block: tuple[slice, ...]) -> Tensor:
         return given.float()
     names = ("batch", "head", "group", "key" if which else "query", "feature")
     cuts = (*block, slice(0, given.shape[4]))
-    leaves = {name: _along(axis, cut, given.device) for axis, (name, cut) in enumerate(zip(names, cuts, strict=True))}
+    leaves = {name: along(axis, cut, given.device) for axis, (name, cut) in enumerate(zip(names, cuts, strict=True))}
     return evaluate(row, leaves, call.captured, given.device).to(given.dtype).float().expand_as(given)
 
 
 def _block(call: Call, rows: tuple[slice, ...], k: Tensor, v: Tensor) -> Block:
     device = call.q.device
     names = ("batch", "head", "group", "query")
-    leaves = {name: _along(axis, cut, device) for axis, (name, cut) in enumerate(zip(names, rows, strict=True))}
+    leaves = {name: along(axis, cut, device) for axis, (name, cut) in enumerate(zip(names, rows, strict=True))}
     visited = _visited_keys(call, rows[3], leaves)
     q, k, v = _operand(call, 0, rows), k[:, :, visited], v[:, :, visited]
     dots = (q.flatten(2, 3) @ k.mT).unflatten(2, q.shape[2:4])
-    leaves |= {"key": _along(4, visited, device), "score": dots}
+    leaves |= {"key": along(4, visited, device), "score": dots}
     return Block(
         rows, visited, leaves, q, k, v, evaluate(call.spec.score, leaves, call.captured, device).expand_as(dots)
     )
@@ -94,14 +94,14 @@ def _run_block(call: Call, block: Block) -> None:
         "row_max": row_max,
         "row_sum": row_sum,
         "weighted": (weights.flatten(2, 3) @ block.v).unflatten(2, block.q.shape[2:4]),
-        "feature": _along(4, slice(0, block.v.shape[-1]), device),
+        "feature": along(4, slice(0, block.v.shape[-1]), device),
     }
     call.out[block.rows] = evaluate(call.spec.output, leaves, call.captured, device)
     for n, expr in enumerate(call.spec.row_outputs):
         call.row_out[(*block.rows, slice(n, n + 1))] = evaluate(expr, leaves, call.captured, device)
 
 
-def _along(axis: int, cut: slice, device: torch.device) -> Tensor:
+def along(axis: int, cut: slice, device: torch.device) -> Tensor:
     return torch.arange(cut.start, cut.stop, device=device).view([-1 if n == axis else 1 for n in range(5)])
 
 

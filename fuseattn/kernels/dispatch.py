@@ -24,7 +24,7 @@ from .call import Call
 from .devices import INTERPRETING, float32_precision, gpu_of, runs_kernels
 from .layouts import can_stage, suits_tma
 
-_MAX_PREPARED = 1024
+MAX_PREPARED = 1024
 _prepared: dict[Hashable, Callable[[Call], None]] = {}
 _broken: set[Hashable] = set()
 
@@ -35,19 +35,22 @@ def run_attention(call: Call) -> None:
     elif must_widen(call):
         _run_widened(call)
     else:
-        with _launching_on(call.q):
-            if launch := _prepared.get(key := _likeness(call)):
+        with launching_on(call.q):
+            if launch := _prepared.get(key := likeness(call)):
                 launch(call)
             else:
                 _run_first(call, key)
 
 
-def _likeness(call: Call) -> Hashable:
+def likeness(call: Call) -> Hashable:
     """Everything that a prepared launch depends on."""
-    tensors = (call.q, call.k, call.v, *call.captured.tensors)
-    layouts = [(t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors]
+    layouts = map(layout_of, (call.q, call.k, call.v, *call.captured.tensors))
     schedule = call.schedule and (call.schedule.rows, call.schedule.keys, call.schedule.table.shape)
     return call.spec, call.q.device, float32_precision(), schedule, call.copy is None, *call.captured.scalars, *layouts
+
+
+def layout_of(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
 
 
 def problem_of(call: Call) -> Problem:
@@ -62,18 +65,24 @@ def problem_of(call: Call) -> Problem:
 
 
 def _run_first(call: Call, key: Hashable) -> None:
-    problem, gpu = problem_of(call), gpu_of(call.q.device)
+    if len(_prepared) >= MAX_PREPARED:  # a growing cache makes a new entry at every step
+        _prepared.clear()
+    if not try_kernels(call.spec, call, problem_of(call), functools.partial(_prepare_and_run, call, key)):
+        blockwise.run(call)
+
+
+def try_kernels(name: Hashable, call: Call, problem: Problem, run: Callable[[Problem, Gpu], None]) -> bool:
+    """Whether `run` succeeded: as planned, with the portable kernels, or with their smallest tiles."""
+    gpu = gpu_of(call.q.device)
     portable, cramped = replace(problem, tma=False), replace(gpu, shared_bytes=gpu.shared_bytes // 3)
     attempts = [(portable, gpu, "smaller tiles"), (portable, cramped, "unfused operators")]
     if problem.tma:
         attempts.insert(0, (problem, gpu, "the portable kernels"))
-    if len(_prepared) >= _MAX_PREPARED:  # a growing cache makes a new entry at every step
-        _prepared.clear()
-    kind = (call.spec, call.q.dtype, call.v.dtype, problem.key_size, problem.value_size)
-    for wanted, limits, instead in attempts:
-        if _succeeds((kind, instead), instead, functools.partial(_prepare_and_run, call, key, wanted, limits)):
-            return
-    blockwise.run(call)
+    kind = (name, call.q.dtype, call.v.dtype, problem.key_size, problem.value_size)
+    return any(
+        _succeeds((kind, instead), instead, functools.partial(run, wanted, limits))
+        for wanted, limits, instead in attempts
+    )
 
 
 def _prepare_and_run(call: Call, key: Hashable, problem: Problem, gpu: Gpu) -> None:
@@ -107,7 +116,7 @@ def _succeeds(kind: Hashable, instead: str, action: Callable[[], None]) -> bool:
     return True
 
 
-def _launching_on(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+def launching_on(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     if INTERPRETING:
         from .interpreter import running
 
@@ -138,10 +147,11 @@ def run_schedule(
     table: Tensor, mask: Mask, lengths: tuple[int, int], tile: tuple[int, int], captured: Captured
 ) -> None:
     def attempt() -> None:
-        from .schedule import fill
+        from .schedule import TileLister
 
-        with _launching_on(table):
-            fill(table, mask, lengths, tile, _widened(captured) if INTERPRETING else captured)
+        with launching_on(table):
+            given = _widened(captured) if INTERPRETING else captured
+            TileLister(mask, table.shape[:3], lengths, tile, given)(table, given)
 
     if not (runs_kernels(table.device) and _succeeds((mask, tile), "no tile skipping", attempt)):
         table[..., :2] = table.shape[-1] - 2

@@ -75,23 +75,23 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-_generated = functools.cache(Generated)  # specs that differ only in their static sizes often print alike
+from_source = functools.cache(Generated)  # specs that differ only in their static sizes often print alike
 
 
 @functools.lru_cache(maxsize=1024)
 def site_functions(spec: Spec, setting: Setting) -> Generated:
     source = site_source(spec, setting)
-    return _generated(source.text, **source.facts)
+    return from_source(source.text, **source.facts)
 
 
 @functools.lru_cache(maxsize=1024)
 def schedule_functions(mask: Mask, signature: Signature) -> Generated:
     source, scans_tiles = schedule_source(mask, signature)
-    return _generated(source, needs_anchor=mask.anchor is not None, scans_tiles=scans_tiles)
+    return from_source(source, needs_anchor=mask.anchor is not None, scans_tiles=scans_tiles)
 
 
 def table_function(function: Expr, signature: Signature) -> Generated:
-    return _generated(table_source(function, signature))
+    return from_source(table_source(function, signature))
 
 
 def signature_of(captured: Captured) -> Signature:

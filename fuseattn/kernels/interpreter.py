@@ -49,4 +49,16 @@ def _allow_runtime_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patched
 
 
+def _give_comparisons_their_type() -> None:
+    """The interpreter labels one with its operands' type, to which a scalar is then converted as it is broadcast."""
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def patched(builder: Any, left: Any, right: Any, op: Any) -> Any:
+        result = binary_op(builder, left, right, op)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    interpreter.InterpreterBuilder.binary_op = patched
+
+
 _allow_runtime_loop_bounds()
+_give_comparisons_their_type()

@@ -16,7 +16,7 @@ from ..ir.expr import Expr
 from ..ir.scores import distance_function
 from .call import Call
 from .distance_table import prepare_table
-from .generated import flatten, signature_of, site_functions
+from .generated import flatten, signature_of
 from .source import Setting
 
 Launch = Callable[[Call], None]
@@ -27,7 +27,7 @@ def with_strides(tensor: Tensor) -> tuple[Tensor | int, ...]:
 
 
 class SiteArguments:
-    """The generated functions, and for each call the `captured` argument that they take."""
+    """What the generated functions depend on, and for each call the `captured` argument that they take."""
 
     def __init__(self, like: Call, ragged: bool, staged: Expr | None = None, hopper: bool = False) -> None:
         self._with_table = prepare_table(like)
@@ -35,17 +35,21 @@ class SiteArguments:
         if distance_function(like.spec.score):
             signature = replace(signature, ranks=(*signature.ranks, 4))
         head_sizes, half = (like.k.shape[4], like.v.shape[4]), like.q.element_size() == 2
-        self.functions = site_functions(like.spec, Setting(signature, head_sizes, half, ragged, staged, hopper))
+        self.setting = Setting(signature, head_sizes, half, ragged, staged, hopper)
+        self.portable_setting = replace(self.setting, staged=None, hopper=False)
 
     def captured(self, call: Call) -> tuple[Any, ...]:
         return flatten((call.q.shape[3], *call.v.shape[3:]), self._with_table(call))
 
 
 def schedule_argument(call: Call) -> tuple[Any, ...]:
-    if call.schedule is None:
+    return table_argument(call.schedule and call.schedule.table)[:5]
+
+
+def table_argument(table: Tensor | None) -> tuple[Any, ...]:
+    if table is None:
         return (0,)
-    table = call.schedule.table
-    return table, *(stride * (size > 1) for size, stride in zip(table.shape[:4], table.stride(), strict=False))
+    return table, *(stride * (size > 1) for size, stride in zip(table.shape, table.stride(), strict=True))
 
 
 def walk_constants(call: Call, plan: Plan) -> tuple[int, int, bool, int, int]:

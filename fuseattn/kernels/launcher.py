@@ -8,8 +8,8 @@ from typing import Any
 class Launcher:
     """Launches a kernel through Triton's dispatch the first time, and directly after that."""
 
-    def __init__(self, kernel: Any, programs: int, **options: Any) -> None:
-        self._kernel, self._grid, self._options = kernel, (programs, 1, 1), options
+    def __init__(self, kernel: Any, programs: int, columns: int = 1, **options: Any) -> None:
+        self._kernel, self._grid, self._options = kernel, (programs, columns, 1), options
         self._compiled: Any = None
 
     def __call__(self, *args: Any) -> None:

@@ -12,7 +12,7 @@ from .walk import key_start, plan_walk
 
 
 @triton.jit
-def _rows_of(operand: tl.tuple, at: tl.tuple, position: tl.tensor, feature: tl.tensor) -> tl.tensor:
+def rows_of(operand: tl.tuple, at: tl.tuple, position: tl.tensor, feature: tl.tensor) -> tl.tensor:
     """Pointers to a tile of a five-dimensional operand."""
     pointer = operand[0] + (at[0].to(tl.int64) * operand[1] + at[1].to(tl.int64) * operand[2])
     pointer += at[2].to(tl.int64) * operand[3] + position.to(tl.int64) * operand[4]
@@ -20,7 +20,7 @@ def _rows_of(operand: tl.tuple, at: tl.tuple, position: tl.tensor, feature: tl.t
 
 
 @triton.jit
-def _load_keys(pointers: tl.tensor, valid: tl.tensor, SIZE: tl.constexpr, GUARD: tl.constexpr) -> tl.tensor:
+def load_rows(pointers: tl.tensor, valid: tl.tensor, SIZE: tl.constexpr, GUARD: tl.constexpr) -> tl.tensor:
     in_head = tl.arange(0, pointers.shape[1])[None, :] < SIZE
     if GUARD:
         tile = tl.load(pointers, valid[:, None] & in_head, 0.0)
@@ -62,8 +62,8 @@ def _sweep(
     q, k, v, schedule = operands
     offsets = tl.arange(0, tiles.keys)
     shared = (at[0], at[1], at[1] * 0)
-    k_first = _rows_of(k, shared, offsets[:, None], tl.arange(0, tiles.key_width)[None, :])
-    v_first = _rows_of(v, shared, offsets[:, None], tl.arange(0, tiles.value_width)[None, :])
+    k_first = rows_of(k, shared, offsets[:, None], tl.arange(0, tiles.key_width)[None, :])
+    v_first = rows_of(v, shared, offsets[:, None], tl.arange(0, tiles.value_width)[None, :])
     guard: tl.constexpr = MASKED and tiles.ragged
     for step in range(steps[0], steps[1]):
         start = key_start(step, walk, schedule, tiles)
@@ -72,7 +72,7 @@ def _sweep(
         if site.k_piece:
             k_tile = _computed(site.k, shared, nearest, captured, q.dtype, site.k_piece, tiles.key_width)
         else:
-            k_tile = _load_keys(k_first + start.to(tl.int64) * k[4], key < captured[1], tiles.key_size, guard)
+            k_tile = load_rows(k_first + start.to(tl.int64) * k[4], key < captured[1], tiles.key_size, guard)
         dots = tl.dot(q, tl.trans(k_tile), input_precision=tiles.precision)
         if MASKED:
             scores = site.masked((dots,), at, query[:, None], key[None, :], captured)
@@ -87,7 +87,7 @@ def _sweep(
                 site.v, shared, nearest, captured, v[0].dtype.element_ty, site.v_piece, tiles.value_width
             )
         else:
-            v_tile = _load_keys(v_first + start.to(tl.int64) * v[4], key < captured[1], tiles.value_size, guard)
+            v_tile = load_rows(v_first + start.to(tl.int64) * v[4], key < captured[1], tiles.value_size, guard)
         weights = weights.to(v_tile.dtype)
         weighted = tl.dot(weights, v_tile, weighted * decay[:, None], input_precision=tiles.precision)
     return weighted, row_max, row_sum
@@ -102,7 +102,7 @@ def _begin(
     else:
         feature = tl.arange(0, tiles.key_width)[None, :]
         valid = (query[:, None] < captured[0]) & (feature < tiles.key_size)
-        q_tile = tl.load(_rows_of(q, at, query[:, None], feature), valid, 0.0)
+        q_tile = tl.load(rows_of(q, at, query[:, None], feature), valid, 0.0)
     state = (
         tl.zeros([tiles.rows, tiles.value_width], tl.float32),
         tl.full([tiles.rows], LOWEST, tl.float32),
@@ -126,11 +126,11 @@ def _finish(
     out, row_out = results
     row_max = true_max(row_max, row_sum)
     result = site.output(weighted, row_max, row_sum, at, query, feature, captured)
-    tl.store(_rows_of(out, at, query, feature), result, (query < captured[0]) & (feature < captured[2]))
+    tl.store(rows_of(out, at, query, feature), result, (query < captured[0]) & (feature < captured[2]))
     if site.has_row_outputs:
         rows = site.row_outputs(row_max, row_sum, at, query, captured)
         for n in tl.static_range(len(rows)):
-            tl.store(_rows_of(row_out, at, query, query * 0 + n), rows[n], query < captured[0])
+            tl.store(rows_of(row_out, at, query, query * 0 + n), rows[n], query < captured[0])
 
 
 @triton.jit

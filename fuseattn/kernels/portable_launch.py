@@ -10,7 +10,7 @@ from ..cost.gpus import Gpu
 from ..cost.problem import Plan, ceil_div, power_of_two
 from .call import Call
 from .devices import INTERPRETING, float32_precision
-from .generated import constants
+from .generated import constants, site_functions
 from .launch import Launch, SiteArguments, schedule_argument, walk_constants, with_strides
 from .launcher import Launcher
 from .portable import fuseattn_decode, fuseattn_merge, fuseattn_prefill
@@ -51,7 +51,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         overlap_launch=splits and gpu.capability >= (9, 0) and not INTERPRETING,
     )
     site = SiteArguments(like, tiles.ragged)
-    fixed = (site.functions, constants(tiles))
+    fixed = (site_functions(like.spec, site.setting), constants(tiles))
     row_tiles = ceil_div(queries * plan.packed, plan.rows)
     programs = batch * heads * (group // plan.packed) * row_tiles * plan.splits
     kernel = fuseattn_prefill if plan.kernel == "portable" else fuseattn_decode

@@ -6,6 +6,9 @@ visit, and then those tiles, the partly masked ones first.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,6 +16,7 @@ from torch import Tensor
 from ..ir.evaluate import Captured
 from ..ir.masks import Mask
 from .generated import flatten, schedule_functions, signature_of
+from .launcher import Launcher
 
 _EMPTY, _PARTIAL, _FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _LIST_CHUNK = tl.constexpr(128)
@@ -61,6 +65,44 @@ def _anchored(at: tl.tuple, query: tl.tensor, key: tl.tensor, captured: tl.tuple
 
 
 @triton.jit
+def _hides_a_row(
+    at: tl.tuple, query: tl.tensor, classes: tl.tensor, key_tiles: tl.tensor, captured: tl.tuple, mask: tl.constexpr
+) -> tl.tensor:
+    """A row that may hide every key behind a finite constant averages them all, so nothing can be skipped."""
+    common = -1
+    for chunk in range(0, key_tiles, _LIST_CHUNK):
+        tile = chunk + tl.arange(0, _LIST_CHUNK)
+        common = tl.maximum(common, tl.max(tl.load(classes + tile * 2 + 1, tile < key_tiles, -1)))
+    anchored = _anchored(at, query, query * 0 + common, captured, mask) | _anchored(at, query, query, captured, mask)
+    anchored |= _anchored(at, query, query + (captured[1] - captured[0]), captured, mask)
+    return tl.min(anchored.to(tl.int32)) == 0
+
+
+@triton.jit
+def list_classes(row: tl.tensor, classes: tl.tensor, stride: tl.tensor, count: tl.tensor) -> None:
+    partial, full = 0, 0
+    for chunk in range(0, count, _LIST_CHUNK):
+        tile = chunk + tl.arange(0, _LIST_CHUNK)
+        kind = tl.load(classes + tile * stride, tile < count, _EMPTY)
+        partial += tl.sum((kind == _PARTIAL).to(tl.int32))
+        full += tl.sum((kind == _FULL).to(tl.int32))
+    if partial + full == 0:
+        tl.store(row + 2, 0)
+        partial = 1
+    tl.store(row, partial)
+    tl.store(row + 1, partial + full)
+    partial_end, full_end = partial, partial + full
+    for chunk in range(0, count, _LIST_CHUNK):
+        tile = chunk + tl.arange(0, _LIST_CHUNK)
+        kind = tl.load(classes + tile * stride, tile < count, _EMPTY)
+        is_partial, is_full = (kind == _PARTIAL).to(tl.int32), (kind == _FULL).to(tl.int32)
+        place = tl.where(kind == _FULL, full_end - tl.cumsum(is_full), partial_end - tl.cumsum(is_partial))
+        tl.store(row + 2 + place, tile, kind != _EMPTY)
+        partial_end -= tl.sum(is_partial)
+        full_end -= tl.sum(is_full)
+
+
+@triton.jit
 def fuseattn_list_tiles(
     table: tl.tensor,
     classes: tl.tensor,
@@ -70,54 +112,50 @@ def fuseattn_list_tiles(
     mask: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED_ROWS: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
 ) -> None:
+    """Settles the classes and lists them. With `WHOLE_ROWS`, a tile that passes the last query is never full."""
     at, query = _position(sizes, captured, ROWS, PADDED_ROWS)
     classes += tl.program_id(0).to(tl.int64) * key_tiles * 2
-    table += tl.program_id(0).to(tl.int64) * (key_tiles + 2)
-    partial, full, common = 0, 0, -1
-    for chunk in range(0, key_tiles, _LIST_CHUNK):
-        tile = chunk + tl.arange(0, _LIST_CHUNK)
-        kind = tl.load(classes + tile * 2, tile < key_tiles, _EMPTY)
-        partial += tl.sum((kind == _PARTIAL).to(tl.int32))
-        full += tl.sum((kind == _FULL).to(tl.int32))
-        common = tl.maximum(common, tl.max(tl.load(classes + tile * 2 + 1, tile < key_tiles, -1)))
-    visit_all = partial < 0
-    if mask.needs_anchor:
-        # A row that may hide every key behind a finite constant averages them all, so nothing can be skipped.
-        anchored = _anchored(at, query, query * 0 + common, captured, mask) | _anchored(
-            at, query, query, captured, mask
-        )
-        anchored |= _anchored(at, query, query + (captured[1] - captured[0]), captured, mask)
-        visit_all = tl.min(anchored.to(tl.int32)) == 0
-    partial = tl.where(visit_all, key_tiles - full, partial)
-    if partial + full == 0:
-        tl.store(table + 2, 0)
-        partial = 1
-    tl.store(table, partial)
-    tl.store(table + 1, partial + full)
-    partial_end, full_end = partial, partial + full
-    for chunk in range(0, key_tiles, _LIST_CHUNK):
-        tile = chunk + tl.arange(0, _LIST_CHUNK)
-        kind = tl.load(classes + tile * 2, tile < key_tiles, -1)
-        is_partial = ((kind == _PARTIAL) | (visit_all & (kind == _EMPTY))).to(tl.int32)
-        is_full = (kind == _FULL).to(tl.int32)
-        place = tl.where(kind == _FULL, full_end - tl.cumsum(is_full), partial_end - tl.cumsum(is_partial))
-        tl.store(table + 2 + place, tile, is_partial + is_full > 0)
-        partial_end -= tl.sum(is_partial)
-        full_end -= tl.sum(is_full)
+    if mask.needs_anchor or WHOLE_ROWS:
+        least, most = _EMPTY, _FULL
+        if mask.needs_anchor:
+            least = tl.where(_hides_a_row(at, query, classes, key_tiles, captured, mask), _PARTIAL, _EMPTY)
+        if WHOLE_ROWS:
+            most = tl.where(tl.min(query) + ROWS > captured[0], _PARTIAL, _FULL)
+        for chunk in range(0, key_tiles, _LIST_CHUNK):
+            tile = chunk + tl.arange(0, _LIST_CHUNK)
+            kind = tl.load(classes + tile * 2, tile < key_tiles)
+            tl.store(classes + tile * 2, tl.minimum(tl.maximum(kind, least), most), tile < key_tiles)
+        tl.debug_barrier()
+    list_classes(table + tl.program_id(0).to(tl.int64) * (key_tiles + 2), classes, 2, key_tiles)
 
 
-def fill(table: Tensor, mask: Mask, lengths: tuple[int, int], tile: tuple[int, int], captured: Captured) -> None:
-    """`table` is contiguous and shaped (batch, head, group, query tile, entry)."""
-    flat = flatten((*lengths, 1), captured)
-    functions = schedule_functions(mask, signature_of(captured))
-    programs, key_tiles = table[..., 0].numel(), table.shape[-1] - 2
-    rows, keys = tile
-    padded_rows = triton.next_power_of_2(min(rows, lengths[0]))
-    tiles = max(1, min(16384 // padded_rows if functions.scans_tiles else 2048, 2048) // keys)
-    classes = table.new_empty(programs, key_tiles, 2)
-    shared = (tuple(table.shape[1:4]), key_tiles, flat, functions, rows, padded_rows)
-    fuseattn_classify_tiles[programs, min(triton.cdiv(key_tiles, tiles), 1024)](
-        classes, *shared, keys, tiles, num_warps=8
-    )
-    fuseattn_list_tiles[(programs,)](table, classes, *shared)
+class TileLister:
+    """Fills a contiguous table shaped (batch, head, group, query tile, entry), and returns the tiles' classes."""
+
+    def __init__(
+        self,
+        mask: Mask,
+        owners: Sequence[int],
+        lengths: tuple[int, int],
+        tile: tuple[int, int],
+        like: Captured,
+        whole_rows: bool = False,
+    ) -> None:
+        functions, (rows, keys) = schedule_functions(mask, signature_of(like)), tile
+        padded_rows = triton.next_power_of_2(min(rows, lengths[0]))
+        tiles = max(1, min(16384 // padded_rows if functions.scans_tiles else 2048, 2048) // keys)
+        self._lengths, self._shape = lengths, (*owners, triton.cdiv(lengths[0], rows), triton.cdiv(lengths[1], keys))
+        programs, chunks = math.prod(self._shape[:4]), min(triton.cdiv(self._shape[4], tiles), 1024)
+        self._classify = Launcher(fuseattn_classify_tiles, programs, chunks, num_warps=8)
+        self._list = Launcher(fuseattn_list_tiles, programs)
+        self._fixed, self._tiling = (functions, rows, padded_rows), (keys, tiles)
+        self._whole_rows = whole_rows and lengths[0] % rows != 0
+
+    def __call__(self, table: Tensor, captured: Captured) -> Tensor:
+        classes = table.new_empty((*self._shape, 2))
+        shared = (self._shape[1:4], self._shape[4], flatten((*self._lengths, 1), captured), *self._fixed)
+        self._classify(classes, *shared, *self._tiling)
+        self._list(table, classes, *shared, self._whole_rows)
+        return classes

@@ -16,9 +16,10 @@ from ...cost.problem import Plan, ceil_div, head_chunks
 from ...ir.expr import TRUE, Expr, find
 from ...ir.masks import find_mask
 from ...ir.scores import key_vectors, matrix_load
+from ...ir.spec import Spec
 from ...ir.tiles import key_ranges
 from ..call import Call
-from ..generated import constants
+from ..generated import constants, site_functions
 from ..launch import Launch, SiteArguments, schedule_argument, walk_constants, with_strides
 from ..launcher import Launcher
 from ..layouts import readable_by_tma, staged_matrices
@@ -88,10 +89,14 @@ def _is_load(expr: Expr) -> bool:
     return expr.op == "load"
 
 
+def batch_shares_a_matrix(spec: Spec) -> bool:
+    loads = find(spec.score, _is_load)
+    return any({"head", "query", "key"} <= load.reads and "batch" not in load.reads for load in loads)
+
+
 def _tiles(like: Call, plan: Plan, several_rounds: bool) -> Tiles:
     mask = find_mask(like.spec.score)
     masked, (full_start, full_stop) = mask.full is not TRUE, key_ranges(mask).full
-    loads = find(like.spec.score, _is_load)
     walk = walk_constants(like, plan)
     any_full = like.schedule is not None or full_start is not full_stop
     # Masked tiles are worth a lazy softmax where they may be many. But a row's first visible key takes the slow path,
@@ -116,7 +121,7 @@ def _tiles(like: Call, plan: Plan, several_rounds: bool) -> Tiles:
         any_full=any_full,
         lazy=plan.lazy,
         lazy_masked=plan.lazy and lazy_masked,
-        batch_innermost=any({"head", "query", "key"} <= load.reads and "batch" not in load.reads for load in loads),
+        batch_innermost=batch_shares_a_matrix(like.spec),
         claim_work=masked and several_rounds,
     )
 
@@ -140,7 +145,7 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
     out = Descriptors(like.out, _WARPGROUP_ROWS, (min(chunk, plan.store_columns) for chunk in value_chunks))
     staged = Descriptors(staged_matrices(like), _WARPGROUP_ROWS, [plan.keys]) if plan.staged_stages else None
     site = SiteArguments(like, tiles.ragged, matrix_load(like.spec.score) if staged else None, hopper=True)
-    fixed = (site.functions, constants(tiles))
+    fixed = (site_functions(like.spec, site.setting), constants(tiles))
     attend = Launcher(
         fuseattn_hopper_prefill,
         programs,

@@ -41,7 +41,7 @@ def unpack(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def _as_operand(weights: gl.tensor, accumulator: gl.tensor) -> gl.tensor:
+def as_operand(weights: gl.tensor, accumulator: gl.tensor) -> gl.tensor:
     return gl.convert_layout(weights, gl.DotOperandLayout(0, accumulator.type.layout, 2), assert_trivial=True)
 
 
@@ -71,7 +71,7 @@ def start_values(
 ) -> gl.tuple:
     await_filled(v_ring, count, tiles)
     v = matrices(v_ring[0], slot_of(count, tiles.stages))
-    pending = (warpgroup_mma(_as_operand(weights, weighted[0]), v[0], weighted[0], is_async=True),)
+    pending = (warpgroup_mma(as_operand(weights, weighted[0]), v[0], weighted[0], is_async=True),)
     if len(v) == 2:
-        pending += (warpgroup_mma(_as_operand(weights, weighted[1]), v[1], weighted[1], is_async=True),)
+        pending += (warpgroup_mma(as_operand(weights, weighted[1]), v[1], weighted[1], is_async=True),)
     return pending

@@ -7,7 +7,7 @@ from .pipeline import ROWS, lap_of, matrices, slot_of
 
 
 @jit
-def _widened(tile: gl.tensor) -> gl.tensor:
+def widened(tile: gl.tensor) -> gl.tensor:
     """bfloat16 as float32 in one instruction each, where Triton's own conversion takes three for a pair."""
     if tile.dtype == gl.bfloat16:
         code: gl.constexpr = "mul.lo.u32 $0, $2, 65536; and.b32 $1, $2, 0xffff0000;"
@@ -71,7 +71,7 @@ def scores_of(
     if tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
         slot = slot_of(used, tiles.staged_stages) * tiles.warpgroups + W
         mbarrier.wait(rings[4][1].index(slot), lap_of(used, tiles.staged_stages))
-        tile += (_widened(matrices(rings[4][0], slot)[0].load(dots.type.layout)),)
+        tile += (widened(matrices(rings[4][0], slot)[0].load(dots.type.layout)),)
     if MASKED:
         scores = site.masked(tile, item[:3], query[:, None], (start + column)[None, :], captured)
     else:
