@@ -36,24 +36,24 @@ def core(spec: Spec) -> Spec:
 @functools.lru_cache(maxsize=1024)
 def row_gain(spec: Spec) -> Expr | None:
     """What the core's result is yet to be multiplied by, as for a sink. None where it is the site's result."""
-    output = spec.output
-    while output.op == "where" and const(0.0) in output.args[1:]:
-        if spec.row_outputs and output.args[0] is not _EMPTY:
-            break  # the kernels leave out a zeroed row altogether
-        output = output.args[1] if output.args[2] is const(0.0) else output.args[2]
-    powers = _powers(output)
+    powers = _powers(spec.output, may_zero=not spec.row_outputs)
     is_mean = (powers.pop(WEIGHTED, 0), powers.pop(ROW_SUM, 0)) == (1, -1)
     if is_mean and all(not power or (factor.is_const and factor.value > 0) for factor, power in powers.items()):
         return None
     return substitute(spec.output, {WEIGHTED: ROW_SUM})
 
 
-def _powers(product: Expr) -> Counter[Expr]:
+def _powers(product: Expr, may_zero: bool) -> Counter[Expr]:
+    """The kernels leave out a zeroed row altogether, which is wrong if its statistics take gradients."""
+    if product.op == "where" and const(0.0) in product.args[1:] and (may_zero or product.args[0] is _EMPTY):
+        return _powers(product.args[1 if product.args[2] is const(0.0) else 2], may_zero)
     if product.op not in ("mul", "div"):
         return Counter([product])
-    left, right = map(_powers, product.args)
-    (left.update if product.op == "mul" else left.subtract)(right)
-    return left
+    powers = _powers(product.args[0], may_zero)
+    (powers.update if product.op == "mul" else powers.subtract)(
+        _powers(product.args[1], may_zero and product.op == "mul")
+    )
+    return powers
 
 
 def row_factor(core_spec: Spec) -> Expr:

@@ -49,12 +49,15 @@ class Printer:
         self._signature = signature
         self._approximate, self._given = approximate, given or {}
         self._guards = {axis: text for axis, text in _IN_RANGE.items() if axis not in in_range}
+        self._clamps = "query" not in in_range
         self._names: dict[Expr, str] = {}
         self._wide: set[Expr] = set()  # integers held in 64 bits
 
     def function(self, name: str, parameters: str, result: str) -> str:
-        clamp = [_LAST_QUERY_AT_MOST] * any(
-            e.op == "load" and "query" in e.reads for e in self._names if e not in self._given
+        clamp = (
+            [_LAST_QUERY_AT_MOST]
+            * self._clamps
+            * any(e.op == "load" and "query" in e.reads for e in self._names if e not in self._given)
         )
         return "\n    ".join([f"def {name}({parameters}, captured):", *clamp, *self.lines, f"return {result}"]) + "\n"
 

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from ..portable import rows_of
-from .portable import load_tile
+from .portable import load_pair
 from .rows import load_words
 from .scores import differentiated, recomputed
 from .walk import SCHEDULE_TILE
@@ -46,29 +46,35 @@ def _owner(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 def _tile(
     operands: tl.tuple,
     at: tl.tuple,
-    query: tl.tensor,
-    key: tl.tensor,
+    corner: tl.tuple,
+    loaded: tl.tensor,
     captured: tl.tuple,
     site: tl.constexpr,
     tiles: tl.constexpr,
 ) -> tl.tensor:
     q, k, v, d_out, words, grid = operands
-    shared = (at[0], at[1], at[1] * 0)
-    q_tile = load_tile(q, at, query, captured[0], tiles.key_size, tiles.key_width, tiles.ragged)
-    k_tile = load_tile(k, shared, key, captured[1], tiles.key_size, tiles.key_width, tiles.ragged)
-    upstream = load_tile(d_out, at, query, captured[0], tiles.value_size, tiles.value_width, tiles.ragged)
-    v_tile = load_tile(v, shared, key, captured[1], tiles.value_size, tiles.value_width, tiles.ragged)
+    rows, columns = tl.arange(0, tiles.rows), tl.arange(0, tiles.keys)
+    query, key = corner[0] + rows, corner[1] + columns
+    q_tile, upstream = load_pair((q, d_out), at, (corner[0], rows, captured[0]), tiles, tiles.ragged)
+    k_tile, v_tile = load_pair(
+        (k, v), (at[0], at[1], at[1] * 0), (corner[1], columns, captured[1]), tiles, tiles.ragged
+    )
     numbers = [word[:, None] for word in load_words(words, at, query, grid, site)]
     place = (at, query[:, None], key[None, :])
     dots = tl.dot(q_tile, tl.trans(k_tile), input_precision=tiles.precision)
-    weights = recomputed((dots,), numbers, place, captured, site, tiles.ragged, True)
+    weights = recomputed((dots, loaded), numbers, place, captured, site, tiles.ragged, True)
     d_weights = tl.dot(upstream, tl.trans(v_tile), input_precision=tiles.precision)
     return differentiated(weights, d_weights, numbers[0], (), place, captured, site, tiles.ragged, True)[1]
 
 
 @triton.jit(do_not_specialize=["first_line"])
 def fuseattn_backward_learned(
-    operands: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    words: tl.tensor,
+    grid: tl.tuple,
     target: tl.tuple,
     split_stride: tl.tensor,
     work: tl.tuple,
@@ -79,29 +85,30 @@ def fuseattn_backward_learned(
     tiles: tl.constexpr,
 ) -> None:
     """`work` is the batch, head and group that the load reads, those that it ignores, the lines and the splits."""
-    read, ignored, lines, splits = work
+    read, ignored, lines, splits = work[:3], work[3:6], work[6], work[7]
+    operands = (q, k, v, d_out, words, grid)
     line, rest = first_line + tl.program_id(0) % lines, tl.program_id(0) // lines
     split, own = rest % splits, _owner(rest // splits, read)
     query_tiles, key_tiles = (captured[0] + tiles.rows - 1) // tiles.rows, (captured[1] + tiles.keys - 1) // tiles.keys
     row, column, length = _line(line, query_tiles, key_tiles, tiles)
     steps = length * ignored[0] * ignored[1] * ignored[2]
     share = (steps + splits - 1) // splits
+    within = tl.arange(0, tiles.rows)[:, None]
+    queries, keys = row * tiles.rows + within, column * tiles.keys + tl.arange(0, tiles.keys)[None, :]
     total = tl.zeros([tiles.rows, tiles.keys], tl.float32)
+    loaded = site.source(own, queries, keys, captured) if tiles.line == "matrix" else total
     for step in range(split * share, tl.minimum(split * share + share, steps)):
         n = tl.cast(step, tl.int32)
         other = _owner(n // length, ignored)
         at = (own[0] + other[0], own[1] + other[1], own[2] + other[2])
         first_query = (row if tiles.line == "query" else row + n % length) * tiles.rows
         first_key = (column if tiles.line == "key" else column + n % length) * tiles.keys
-        query, key = first_query + tl.arange(0, tiles.rows), first_key + tl.arange(0, tiles.keys)
         if not tiles.scheduled:  # noqa: SIM114
-            total += _tile(operands, at, query, key, captured, site, tiles)
+            total += _tile(operands, at, (first_query, first_key), loaded, captured, site, tiles)
         elif tl.load(rows_of(classes, at, first_query // SCHEDULE_TILE, first_key // SCHEDULE_TILE)) != 0:
-            total += _tile(operands, at, query, key, captured, site, tiles)
+            total += _tile(operands, at, (first_query, first_key), loaded, captured, site, tiles)
     total *= site.factor
     target = (target[0] + split.to(tl.int64) * split_stride,) + target[1:]
-    within = tl.arange(0, tiles.rows)[:, None]
-    queries, keys = row * tiles.rows + within, column * tiles.keys + tl.arange(0, tiles.keys)[None, :]
     if tiles.line == "matrix":
         pointers = rows_of(target, own, queries - first_line // key_tiles * tiles.rows, keys)
         tl.store(pointers, total, (queries < captured[0]) & (keys < captured[1]))

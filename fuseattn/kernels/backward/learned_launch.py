@@ -132,10 +132,12 @@ class _Load:
             self._launchers[lines] = Launcher(fuseattn_backward_learned, programs, **options)
         tensors = (with_strides(tensor) for tensor in (call.forward.q, call.forward.k, call.forward.v, call.d_out))
         self._launchers[lines](
-            (*tensors, prepared.words, row_grid(call)),
+            *tensors,
+            prepared.words,
+            row_grid(call),
             with_strides(target[0]),
             target.stride(0),
-            (self._owners, self._ignored, lines, self._splits),
+            (*self._owners, *self._ignored, lines, self._splits),
             first_line,
             prepared.captured,
             table_argument(prepared.schedules and prepared.schedules.classes),

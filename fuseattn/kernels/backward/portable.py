@@ -13,18 +13,20 @@ from .walk import plan_walk, share_of, step_start
 
 
 @triton.jit
-def load_tile(
-    operand: tl.tuple,
-    at: tl.tuple,
-    position: tl.tensor,
-    length: tl.tensor,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    GUARD: tl.constexpr,
+def _load_tile(
+    operand: tl.tuple, at: tl.tuple, span: tl.tuple, SIZE: tl.constexpr, WIDTH: tl.constexpr, GUARD: tl.constexpr
 ) -> tl.tensor:
-    return load_rows(
-        rows_of(operand, at, position[:, None], tl.arange(0, WIDTH)[None, :]), position < length, SIZE, GUARD
-    )
+    """The offsets within the tile stay apart from its corner, so that a loop computes them once."""
+    first, within, length = span
+    offsets = within[:, None].to(tl.int64) * operand[4] + tl.arange(0, WIDTH)[None, :].to(tl.int64) * operand[5]
+    return load_rows(rows_of(operand, at, first, first * 0) + offsets, first + within < length, SIZE, GUARD)
+
+
+@triton.jit
+def load_pair(operands: tl.tuple, at: tl.tuple, span: tl.tuple, tiles: tl.constexpr, GUARD: tl.constexpr) -> tl.tuple:
+    """Tiles of Q and of the result's gradient, or of K and V. A span is (first row, offsets from there, length)."""
+    left = _load_tile(operands[0], at, span, tiles.key_size, tiles.key_width, GUARD)
+    return left, _load_tile(operands[1], at, span, tiles.value_size, tiles.value_width, GUARD)
 
 
 @triton.jit
@@ -53,9 +55,9 @@ def _sweep_queries(
     for count in range(steps[0], steps[1]):
         n = tl.cast(count, tl.uint32)
         at = (first_at[0], first_at[1], first_at[2] + (n % tiles.heads).to(tl.int32))
-        query = step_start((n // tiles.heads).to(tl.int32), position, schedule, tiles) + tl.arange(0, tiles.step)
-        q_tile = load_tile(q, at, query, captured[0], tiles.key_size, tiles.key_width, guard)
-        upstream = load_tile(d_out, at, query, captured[0], tiles.value_size, tiles.value_width, guard)
+        first = step_start((n // tiles.heads).to(tl.int32), position, schedule, tiles)
+        query = first + tl.arange(0, tiles.step)
+        q_tile, upstream = load_pair((q, d_out), at, (first, tl.arange(0, tiles.step), captured[0]), tiles, guard)
         numbers = [word[None, :] for word in load_words(words, at, query, grid, site)]
         place = (at, query[None, :], key[:, None])
         dots = tl.dot(k, tl.trans(q_tile), input_precision=tiles.precision)
@@ -91,8 +93,7 @@ def fuseattn_backward_keys(
     key = first + tl.arange(0, tiles.owned)
     walk = plan_walk(at, first, (captured[1], captured[0]), schedule, tiles)
     steps = share_of(walk, split % tiles.query_splits, tiles)
-    k_tile = load_tile(k, shared, key, captured[1], tiles.key_size, tiles.key_width, tiles.ragged)
-    v_tile = load_tile(v, shared, key, captured[1], tiles.value_size, tiles.value_width, tiles.ragged)
+    k_tile, v_tile = load_pair((k, v), shared, (first, tl.arange(0, tiles.owned), captured[1]), tiles, tiles.ragged)
     owned, memory = (k_tile, v_tile, at, key, walk[2]), (q, d_out, words, grid, schedule)
     sums = (tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32))
     if tiles.masks or tiles.ragged:
@@ -121,9 +122,9 @@ def _sweep_keys(
     shared = (at[0], at[1], at[1] * 0)
     guard: tl.constexpr = MASKED and tiles.ragged
     for step in range(steps[0], steps[1]):
-        key = step_start(tl.cast(step, tl.int32), position, schedule, tiles) + tl.arange(0, tiles.step)
-        k_tile = load_tile(k, shared, key, captured[1], tiles.key_size, tiles.key_width, guard)
-        v_tile = load_tile(v, shared, key, captured[1], tiles.value_size, tiles.value_width, guard)
+        first = step_start(tl.cast(step, tl.int32), position, schedule, tiles)
+        key = first + tl.arange(0, tiles.step)
+        k_tile, v_tile = load_pair((k, v), shared, (first, tl.arange(0, tiles.step), captured[1]), tiles, guard)
         place = (at, query[:, None], key[None, :])
         dots = tl.dot(q, tl.trans(k_tile), input_precision=tiles.precision)
         weights = recomputed((dots,), numbers, place, captured, site, tiles.ragged, MASKED)
@@ -153,8 +154,7 @@ def fuseattn_backward_queries(
     first = (query_tiles - 1 - tl.program_id(0) % query_tiles) * tiles.owned
     query = first + tl.arange(0, tiles.owned)
     walk = plan_walk(at, first, (captured[0], captured[1]), schedule, tiles)
-    q_tile = load_tile(q, at, query, captured[0], tiles.key_size, tiles.key_width, tiles.ragged)
-    upstream = load_tile(d_out, at, query, captured[0], tiles.value_size, tiles.value_width, tiles.ragged)
+    q_tile, upstream = load_pair((q, d_out), at, (first, tl.arange(0, tiles.owned), captured[0]), tiles, tiles.ragged)
     numbers = [word[:, None] for word in load_words(words, at, query, grid, site)]
     owned, memory = (q_tile, upstream, numbers, at, query, walk[2]), (k, v, schedule)
     total = tl.zeros(q_tile.shape, tl.float32)

@@ -10,7 +10,14 @@ from ...ir.derivatives import slope
 from ...ir.dtypes import DType
 from ...ir.expr import SCORE, Expr, const, walk
 from ...ir.masks import hiding_threshold, without_mask
-from ...ir.scores import distance_function, key_vectors, separate_distances, split_scale, with_distance_table
+from ...ir.scores import (
+    distance_function,
+    key_vectors,
+    reads_only_distance,
+    separate_distances,
+    split_scale,
+    with_distance_table,
+)
 from ...ir.spec import Spec
 from ...ir.training import needs_row_origin, query_vectors, row_factor
 from ..generated import Generated, from_source
@@ -27,12 +34,16 @@ def gradient_functions(spec: Spec, setting: Setting, source: Expr = SCORE) -> Ge
     slopes = {name: slope(expr, source) for name, expr in exprs.items()}
     facts: dict[str, Any] = {"factor": slopes["masked"].factor, "half": setting.half, "drops": spec.kept is not None}
     given, functions = _vectors(spec, setting, facts)
+    if {"query", "key"} <= source.reads and not reads_only_distance(source):  # the kernel loads its tile once
+        printer = Printer(setting.signature, in_range=["query", "key"] * (not setting.ragged))
+        functions.append(printer.function("source", "at, query, key", printer.name(source)))
+        given[source] = "tile[1]"
     scales = setting.half and split_scale(exprs["unmasked"]) is not None
     for name, expr in exprs.items():
         body, facts[f"{name}_scale"] = (scales and split_scale(expr)) or (expr, None)
         varying = slopes[name].over(facts["factor"] or 1.0)
         facts[f"{name}_varies"] = varying is not const(1.0)
-        in_range = ["key"] * (name == "unmasked" or not setting.ragged)
+        in_range = ["query", "key"] * (name == "unmasked" or not setting.ragged)
         printer = Printer(setting.signature, setting.half, given, in_range)
         scores, derivative = (printer.name(_as_computed(part, spec, setting)) for part in (body, varying))
         if "score" not in body.reads:
@@ -44,7 +55,7 @@ def gradient_functions(spec: Spec, setting: Setting, source: Expr = SCORE) -> Ge
     facts["unmasked_reads_staged"] = setting.staged is not None and setting.staged in walk(exprs["unmasked"])
     printer = Printer(setting.signature)
     functions.append(printer.function("row_factor", "row_max, row_sum, at, query", printer.name(row_factor(spec))))
-    functions += [] if spec.kept is None else [kept_function(spec.kept, setting, given)]
+    functions += [] if spec.kept is None else [kept_function(spec.kept, setting, given if setting.hopper else {})]
     return from_source("\n\n".join(functions), **facts)
 
 

@@ -24,12 +24,13 @@ from .kernel import fuseattn_backward_narrow, fuseattn_hopper_backward
 
 _WARPGROUP_KEYS = 64
 _SQUARE = (16, 256)  # 64 queries by 64 features of the sums
-TUNE = {"overlaps": True, "queries_last": False, "registers": 240}
+TUNE = {"overlaps": True, "queries_last": False, "registers": 240, "part": 128}
 
 
 @dataclass(frozen=True)
 class Tiles(Walks):
     width: int
+    part: int  # of a step, whose scores are held at once
     stages: int
     key_stages: int
     staged_stages: int
@@ -66,6 +67,7 @@ def prepare_keys(like: Backward, plan: BackwardPlan, gpu: Gpu, site: Any) -> Sta
     tiles = Tiles(  # type: ignore[call-arg]
         *walk_constants(like, plan, plan.by_key),
         width,
+        min(rows, TUNE["part"]),
         plan.by_key.stages,
         plan.key_stages,
         plan.staged_stages,
@@ -90,7 +92,7 @@ def prepare_keys(like: Backward, plan: BackwardPlan, gpu: Gpu, site: Any) -> Sta
         forward, targets = call.forward, _targets(call, plan)
         kernel(
             *(describe(t)[0] for describe, t in ((q, forward.q), (k, forward.k), (v, forward.v), (d_out, call.d_out))),
-            _flat(prepared.words, (rows,)),
+            _flat(prepared.words, (tiles.part,)),
             staged(staged_matrices(forward))[0] if staged else None,
             None if prepared.sums is None else _flat(prepared.sums, _SQUARE),
             d_k(targets[0])[0],

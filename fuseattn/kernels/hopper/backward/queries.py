@@ -15,9 +15,11 @@ def await_turn(written: gl.tuple, count: gl.tensor, W: gl.constexpr) -> None:
 
 
 @jit
-def share(d_dots: gl.tensor, written: gl.tuple, count: gl.tensor, W: gl.constexpr) -> None:
+def share(parts: gl.tuple, written: gl.tuple, count: gl.tensor, W: gl.constexpr) -> None:
     await_turn(written, count, W)
-    written[4].index(count & 1).slice(W * ROWS, ROWS).store(d_dots)
+    buffer = written[4].index(count & 1).slice(W * ROWS, ROWS)
+    for n in gl.static_range(len(parts)):
+        buffer.slice(n * parts[n].shape[1], parts[n].shape[1], dim=1).store(parts[n])
     fence_async_shared()
     barrier()
     mbarrier.arrive(written[5].index(W))
