@@ -60,6 +60,23 @@ def small():
     return Causal(), dict(zip("qkv", map(torch.clone, torch.randn(3, 2, 48, 16)), strict=True))
 
 
+class Projected(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.keys, self.dropout = nn.Linear(16, 16), nn.Dropout(0.5)
+
+    def forward(self, x):
+        return self.dropout((x @ self.keys(x).mT / 4).softmax(-1)) @ x
+
+
+def projected():
+    return Projected(), torch.randn(48, 16)
+
+
+def always_drops():
+    return (lambda x: F.dropout((x @ x.mT).softmax(-1)) @ x), torch.randn(48, 16)
+
+
 def overflows():
     return Causal(), [torch.full((8, 16), 1e3, dtype=torch.float16) for _ in range(3)]
 

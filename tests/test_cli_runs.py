@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import factories
-from fuseattn.cli import bench, timing, verify
+from fuseattn.cli import bench, common, timing, verify
 from fuseattn.ops import attention as ops
 
 
@@ -55,7 +55,7 @@ def test_huge_numbers_hide_no_error(got, eager, passes):
 
 def test_verify_looks_inside_dataclasses():
     result = dataclasses.make_dataclass("Result", ["logits", "note"])([x := torch.ones(1)], "")
-    assert dict(verify._tensors_in((None, result), "output")) == {"output[1].logits[0]": x}
+    assert dict(common.tensors_in((None, result), "output")) == {"output[1].logits[0]": x}
 
 
 def test_verify_needs_numbers_to_compare(run):

@@ -19,8 +19,8 @@ from ..passes.torch_private import pytree
 from ..report.copies import private_copies
 from ..report.sites import NO_ATTENTION
 from ..report.words import in_seconds
-from . import terminal
-from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary
+from . import terminal, training
+from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary, tensors_in
 from .failures import BadInput, blaming
 from .rows import rows_of
 from .targets import Request, Target
@@ -32,14 +32,17 @@ _WARM_UP_CALLS = 2
 
 
 def print_timings(request: Request) -> None:
-    with torch.no_grad(), terminal.working(4) as steps:
+    with torch.set_grad_enabled(request.train), terminal.working(4 - request.train) as steps:
         target, findings = examine(request, default_gpu(), steps, device_at_hand())
         parts: list[RenderableType] = [text(NO_ATTENTION)]
         if findings:
             with blaming(f"{request.name} fails when compiled"), private.unlimited_recompiles():
-                steps.begin("Timing each site")
-                sites = _site_seconds(fresh(target))
-                parts = list(_results(findings, sites, _model_seconds(target, steps)))
+                each_site: list[RenderableType] = []
+                if not request.train:  # the cost model predicts no time for a backward pass
+                    steps.begin("Timing each site")
+                    each_site = list(_each_site(findings, _site_seconds(fresh(target))))
+                whole = _whole_call(_model_seconds(target, steps, request.train), request.train)
+                parts = [*run_summary(findings), "", whole, *each_site]
     terminal.show([*heading(request, target), *parts])
 
 
@@ -69,17 +72,25 @@ def _site_seconds(target: Target) -> list[float]:
     return seconds
 
 
-def _model_seconds(target: Target, steps: terminal.Steps) -> dict[str, float]:
+def _model_seconds(target: Target, steps: terminal.Steps, train: bool) -> dict[str, float]:
     """Without Inductor's, if the scores that it stores do not fit."""
 
-    def call_seconds(model: Callable[..., Any]) -> float:
-        args, kwargs = private_copies([target.args, target.kwargs])  # a call may grow a cache
-        return wall_seconds(lambda: model(*args, **kwargs))
+    def call_seconds(model: Callable[..., Any], run: Callable[..., Any]) -> float:
+        call = Target(model, *private_copies([target.args, target.kwargs]))  # a call may grow a cache
+
+        def step() -> None:
+            result = run(*call.args, **call.kwargs)
+            if train:
+                outputs = [output for _, output in tensors_in(result, "")]
+                training.gradients(call, outputs, [output.detach() for output in outputs])
+
+        return wall_seconds(step)
 
     contenders = {}
     for name, backend in _BACKENDS.items():
         steps.begin(f"Compiling with {name}")
-        contender = functools.partial(call_seconds, compiled(fresh(target).model, backend))
+        model = fresh(target).model
+        contender = functools.partial(call_seconds, model, compiled(model, backend))
         try:
             for _ in range(_WARM_UP_CALLS):
                 contender()
@@ -94,18 +105,19 @@ def _model_seconds(target: Target, steps: terminal.Steps) -> dict[str, float]:
         return race(contenders)
 
 
-def _results(findings: list[Finding], measured: list[float], model: dict[str, float]) -> Iterator[RenderableType]:
+def _whole_call(model: dict[str, float], train: bool) -> RenderableType:
+    whole = terminal.table(["Forward and backward" if train else "Whole call", "Time", "Speed-up"])
+    for name in _BACKENDS:
+        ratio = f"{model['Inductor'] / model[name]:.2f}x" if "Inductor" in model else "-"
+        whole.add_row(name, in_seconds(model[name]) if name in model else "out of memory", ratio)
+    return whole
+
+
+def _each_site(findings: list[Finding], measured: list[float]) -> Iterator[RenderableType]:
     fused = [finding for finding in findings if finding.fusion]
     if len(fused) != len(measured):
         raise BadInput(f"one call fused {len(fused)} sites and the next {len(measured)}, so they cannot be timed")
     on_gpu = device_at_hand() == "cuda"
-    yield from run_summary(findings)
-
-    whole = terminal.table(["Whole call", "Time", "Speed-up"])
-    for name in _BACKENDS:
-        ratio = f"{model['Inductor'] / model[name]:.2f}x" if "Inductor" in model else "-"
-        whole.add_row(name, in_seconds(model[name]) if name in model else "out of memory", ratio)
-    yield from ("", whole)
     if not fused:
         return
 

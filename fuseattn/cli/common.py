@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from rich.text import Text
+from torch import Tensor
 
 from ..cost.gpus import Gpu
 from ..fusion import fused_copy, planning_for
@@ -17,6 +19,7 @@ from ..passes.torch_private import pytree
 from ..report.copies import private_copies
 from ..report.explain import survey
 from ..report.sites import headline
+from . import training
 from .failures import blaming
 from .targets import Request, Target, load
 from .terminal import Steps, text
@@ -30,10 +33,16 @@ def default_gpu() -> Gpu:
     return gpu_of(torch.device(device_at_hand()))
 
 
-def examine(request: Request, gpu: Gpu, steps: Steps, device: str | None = None) -> tuple[Target, list[Finding]]:
+def examine(
+    request: Request, gpu: Gpu, steps: Steps, device: str | None = None, train_mode: bool = True
+) -> tuple[Target, list[Finding]]:
     """With a device, the target is left ready to run there."""
     steps.note("Loading")
-    target = load(request, device)
+    with torch.no_grad():
+        target = load(request, device)
+    if request.train:
+        with blaming(f"cannot train {request.name}"):
+            training.prepare(target, train_mode)
     steps.note("Tracing")
     with blaming(f"cannot trace {target.note or request.name}"):
         if target.exported:
@@ -47,6 +56,15 @@ def examine(request: Request, gpu: Gpu, steps: Steps, device: str | None = None)
 def fresh(target: Target) -> Target:
     """A call may change its model's buffers or its inputs, as when it grows a cache."""
     return Target(*private_copies([target.model, target.args, target.kwargs]))
+
+
+def tensors_in(result: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    for path, leaf in pytree.tree_leaves_with_path(result):
+        if isinstance(leaf, Tensor):
+            yield name + pytree.keystr(path), leaf
+        elif dataclasses.is_dataclass(leaf):
+            for field in dataclasses.fields(leaf):
+                yield from tensors_in(getattr(leaf, field.name, None), f"{name}{pytree.keystr(path)}.{field.name}")
 
 
 def compiled(model: Callable[..., Any], backend: Any, **options: Any) -> Callable[..., Any]:

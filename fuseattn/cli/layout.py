@@ -17,13 +17,15 @@ from ..passes.findings import Finding, Fusion
 from ..report import listings
 from ..report.details import peak_flops, roofline_seconds, score_count, tiling_of
 from ..report.formulas import formula
-from ..report.sites import NO_ATTENTION, Site, absorbed_text, headline
+from ..report.sites import NO_ATTENTION, Site, absorbed_text, headline, sums
 from ..report.tile_map import Tile, share
+from ..report.training import learned_tensors
 from ..report.words import WIDTH, counted, in_bytes, in_flops, in_percent, in_seconds, rounded
 from .rows import Row, rows_of
 from .terminal import table, text
 
 _PLAIN_OUTPUT = "weighted / row_sum"
+_BACKWARD = {"Backward traffic": "backward_hbm_bytes", "Saved for backward": "saved_bytes"}
 _Facts = dict[str, str | list[str] | None]
 
 
@@ -40,8 +42,13 @@ def report_parts(findings: Sequence[Finding], gpu: Gpu, show: Sequence[str]) -> 
             yield from ("", _indented(_figures(row, row.fusion)))
             yield from _graphs(row.fusion) if "graph" in show else ()
             yield from _kernel(row.fusion) if "kernel" in show else ()
-    yield from ("", _totals(rows), "", text(headline([finding.site for finding in findings]), "bold"))
+    training = [row for row in rows if row.trains]
+    yield from ("", _totals(rows))
+    yield from ("", _backward_totals(training)) if training else ()
+    yield from ("", text(headline([finding.site for finding in findings]), "bold"))
     yield text("Before is eager's traffic, op by op. Shapes are [batch x heads, length, size].", "dim")
+    if training:
+        yield text("Figures are of the forward pass unless they say backward or saved.", "dim")
     if any(row.site.masked_by_data for row in rows):
         yield text("Where a mask depends on data, figures marked <= or >= are bounds.", "dim")
 
@@ -85,6 +92,7 @@ def _fused_facts(row: Row, fusion: Fusion) -> _Facts:
     site, plan = row.site, fusion.estimate.plan
     shapes = zip("qkv", (site.query_shape, site.key_shape, site.value_shape), strict=True)
     tensors = enumerate(fusion.attention.slots.tensors)
+    learned = learned_tensors(fusion) if row.trains else []
     skipped = f"{row.at_least}{in_percent(row.mean('tiles_skipped'))} skipped"
     if likely := share(tiling_of(fusion), Tile.SKIPPED_IF_ANCHORED):
         skipped += f"; >= {in_percent(likely)} if every query sees a key"
@@ -93,7 +101,8 @@ def _fused_facts(row: Row, fusion: Fusion) -> _Facts:
         "Mask": site.mask or "none",
         "Score": site.score,
         **_other_formulas(fusion),
-        "Tensors": [f"tensor{slot} {listings.type_text(value)}" for slot, value in tensors],
+        "Dropout": f"{site.dropout:.3g} of the weights, with no stored mask" if site.dropout else None,
+        "Tensors": [f"tensor{slot} {listings.type_text(x)}" + ", learned" * (x in learned) for slot, x in tensors],
         "Absorbed": absorbed_text(site.absorbed, row.mean("absorbed_bytes")) if site.absorbed else "nothing",
         "Variant": f"{site.variant}: {site.variant_reason}",
         "Kernel": f"{plan.kernel}, tiles of {plan.rows} x {plan.keys}"
@@ -133,6 +142,9 @@ def _figures(row: Row, fusion: Fusion) -> Table:
     least = roofline_seconds(fusion, row.mean("flops_before"), row.mean("hbm_bytes_before"))
     predicted = row.at_most + in_seconds(row.mean("predicted_seconds"))
     figures.add_row("Predicted time", f">= {in_seconds(least)}", predicted)
+    for label, field in _BACKWARD.items() if row.trains else ():
+        before, after = row.mean(f"{field}_before"), row.mean(f"{field}_after")
+        figures.add_row(label, in_bytes(before), in_bytes(after), _saving(before, after))
     return figures
 
 
@@ -141,7 +153,7 @@ def _saving(before: float, after: float, bound: str = "") -> Text:
 
 
 def _totals(rows: Sequence[Row]) -> Table:
-    def sums(sites: Sequence[Site]) -> list[str]:
+    def cells(sites: Sequence[Site]) -> list[str]:
         at_most = "<= " * any(site.masked_by_data for site in sites)
         seconds = [site.predicted_seconds for site in sites if site.predicted_seconds is not None]
         return [
@@ -154,8 +166,19 @@ def _totals(rows: Sequence[Row]) -> Table:
     totals = table(["Where", "Variant", "Sites", "HBM before", "HBM after", "Fused time"], words=2)
     for row in rows:
         variant = text(row.site.variant) if row.site.variant else text("declined", "yellow")
-        totals.add_row(text(row.label), variant, *sums(row.sites), end_section=row is rows[-1])
-    totals.add_row("Total", "", *sums([site for row in rows for site in row.sites]), style="bold")
+        totals.add_row(text(row.label), variant, *cells(row.sites), end_section=row is rows[-1])
+    totals.add_row("Total", "", *cells([site for row in rows for site in row.sites]), style="bold")
+    return totals
+
+
+def _backward_totals(rows: Sequence[Row]) -> Table:
+    def cells(sites: Sequence[Site]) -> list[str]:
+        return [in_bytes(count) for field in _BACKWARD.values() for count in sums(sites, field)]
+
+    totals = table(["Backward", "HBM before", "HBM after", "Saved before", "Saved after"])
+    for row in rows:
+        totals.add_row(text(row.label), *cells(row.sites), end_section=row is rows[-1])
+    totals.add_row("Total", *cells([site for row in rows for site in row.sites]), style="bold")
     return totals
 
 

@@ -93,11 +93,21 @@ def _command(function: Callable[..., int]) -> click.Command:
     @click.option("--seq", type=int, metavar="N", callback=_positive, help="Tokens in each, cached ones included.")
     @click.option("--decode", is_flag=True, help="One step of generation, not the whole prompt.")
     @click.option("--dtype", metavar="NAME", callback=_dtype, help=f"One of {', '.join(_DTYPES)}.")
+    @click.option("--train", is_flag=True, help="With gradients: the forward and the backward pass.")
     @functools.wraps(function)
     def command(
-        target: str, batch: int | None, seq: int | None, decode: bool, dtype: str | None, debug: bool, **own: Any
+        target: str,
+        batch: int | None,
+        seq: int | None,
+        decode: bool,
+        dtype: str | None,
+        train: bool,
+        debug: bool,
+        **own: Any,
     ) -> int:
-        return function(Request(target, batch, seq, decode, dtype), **own)
+        if train and decode:
+            raise BadInput("--train cannot go with --decode: a step of generation has no backward pass")
+        return function(Request(target, batch, seq, decode, dtype, train), **own)
 
     command.params.append(click.Option(["--debug"], is_flag=True, help="Show tracebacks and the libraries' logs."))
     return command

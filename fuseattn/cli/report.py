@@ -7,11 +7,12 @@ import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..cost.gpus import Gpu
-from ..report.sites import Site
+from ..report.sites import TRAINING_FIELDS, Site
 from . import terminal
 from .common import default_gpu, examine, heading
 from .failures import blaming
@@ -25,9 +26,12 @@ def print_report(
     request: Request, gpu: Gpu | None, show: Sequence[str], plot: Path | None, as_json: bool
 ) -> list[Site]:
     gpu = gpu or default_gpu()
-    with torch.no_grad(), terminal.working() as steps:
+    with torch.set_grad_enabled(request.train), terminal.working() as steps:
         target, findings = examine(request, gpu, steps)
-        if plot and any(finding.fusion for finding in findings):
+        fusions = [finding.fusion for finding in findings if finding.fusion]
+        if request.train and fusions and not any(fusion.attention.trains for fusion in fusions):
+            warnings.warn("no fused attention needs gradients, so none has a backward pass", stacklevel=1)
+        if plot and fusions:
             from .plot import draw
 
             steps.note("Drawing")
@@ -40,9 +44,14 @@ def print_report(
         document = {
             "schema_version": SCHEMA_VERSION,
             "gpu": {"name": gpu.name, "ridge": gpu.ridge},
-            "sites": list(map(dataclasses.asdict, sites)),
+            "sites": [_fields(site, request.train) for site in sites],
         }
         terminal.write(json.dumps(document, indent=2, allow_nan=False) + "\n")
     else:
         terminal.show([*heading(request, target), *report_parts(findings, gpu, show)])
     return sites
+
+
+def _fields(site: Site, train: bool) -> dict[str, Any]:
+    fields = dataclasses.asdict(site).items()
+    return {name: value for name, value in fields if train or value is not None or name not in TRAINING_FIELDS}

@@ -33,6 +33,10 @@ class Row:
         return self.name if self.site.module or not self.site.source else PurePath(self.site.source).name
 
     @property
+    def trains(self) -> bool:
+        return self.site.saved_bytes_after is not None
+
+    @property
     def at_most(self) -> str:
         return "<= " * self.site.masked_by_data
 

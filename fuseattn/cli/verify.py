@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch import Tensor
 from ..passes.torch_private import pytree, unlimited_recompiles
 from ..report.copies import converted_copies
 from ..report.sites import NO_ATTENTION
-from . import terminal
-from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary
+from . import terminal, training
+from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary, tensors_in
 from .failures import BadInput, blaming, cause
 from .targets import Request, Target
 from .terminal import text
@@ -47,8 +47,10 @@ class Comparison:
 
 def print_errors(request: Request) -> bool:
     """Whether every output passes."""
-    with torch.no_grad(), terminal.working(3) as steps:
-        target, findings = examine(request, default_gpu(), steps, device_at_hand())
+    with torch.set_grad_enabled(request.train), terminal.working(3) as steps:
+        target, findings = examine(request, default_gpu(), steps, device_at_hand(), train_mode=False)
+        if any(finding.site.dropout for finding in findings):
+            raise BadInput(f"{request.name} drops attention weights at random, and eager drops others: turn that off")
         comparisons = _compare_runs(target, request.name, steps) if findings else []
     if not findings:
         terminal.show([*heading(request, target), text(NO_ATTENTION)])
@@ -80,16 +82,14 @@ def _compare_runs(target: Target, name: str, steps: terminal.Steps) -> list[Comp
 
 def _outputs(target: Target, wrap: Callable[[Any], Any] = lambda model: model) -> Outputs:
     torch.manual_seed(0)
-    return dict(_tensors_in(wrap(target.model)(*target.args, **target.kwargs), "output"))
-
-
-def _tensors_in(result: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    for path, leaf in pytree.tree_leaves_with_path(result):
-        if isinstance(leaf, Tensor):
-            yield name + pytree.keystr(path), leaf
-        elif dataclasses.is_dataclass(leaf):
-            for field in dataclasses.fields(leaf):
-                yield from _tensors_in(getattr(leaf, field.name, None), f"{name}{pytree.keystr(path)}.{field.name}")
+    trains = torch.is_grad_enabled()
+    outputs = dict(tensors_in(wrap(target.model)(*target.args, **target.kwargs), "output"))
+    if trains:
+        random = torch.Generator().manual_seed(0)
+        # Small integers are the same numbers in every precision.
+        upstream = [torch.randint(-2, 3, x.shape, generator=random, dtype=torch.int8).to(x) for x in outputs.values()]
+        outputs |= training.gradients(target, list(outputs.values()), upstream)
+    return {name: output.detach() for name, output in outputs.items()}
 
 
 def _narrow_types(target: Target, outputs: Outputs) -> set[torch.dtype]:
@@ -135,6 +135,8 @@ def _compare(name: str, got: Tensor | None, eager: Tensor, exact: Tensor | None,
     error, eagers = (math.sqrt(square / (squares[2] or 1)) for square in squares[:2])
     if exact is None:
         return Comparison(name, largest, error, None, _SLACKS_FROM_EAGER * slack, fault)
+    if name.endswith(".grad") and eagers > 1:  # it is zero but for rounding, as that of a bias on the keys is
+        return Comparison(name, largest, error, eagers, math.inf, fault)
     return Comparison(name, largest, error, eagers, 2 * eagers + slack, fault)
 
 

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..ir.dtypes import TORCH_DTYPES
 from ..ir.expr import AXES, find
 from . import locate
+from .ledger import Ledger
 from .match import Attention
 from .sizes import Sizes
 from .textbook import SPELLED_OUT
 from .trace import Memory, Trace, Value
 
+STATISTICS_BYTES = 8  # of the maximum and the sum that a site that trains saves for each row
+
 
 class Traffic:
     def __init__(self, trace: Trace, sizes: Sizes) -> None:
         self._trace, self.sizes = trace, sizes
+        self.saved_by_eager, self.saved_by_kernels = Ledger(sizes), Ledger(sizes)
 
     def stored_bytes(self, value: Value) -> int:
         """A broadcast axis takes no memory."""
@@ -35,21 +39,30 @@ class Traffic:
                 found |= dict.fromkeys(self._trace.values[kernel.position : ends[-1].position + 1], kernel)
         return found
 
+    def as_run(self, value: Value) -> Value:
+        """SDPA's kernel, for a value of its spelling."""
+        return self._torch_kernels.get(value, value)
+
+    def runs(self, value: Value) -> bool:
+        return not value.is_view and not _is_idle_dropout(value)
+
     def operators(self, values: Iterable[Value]) -> list[Value]:
         """What eager runs to give these values, in order."""
-        run = {self._torch_kernels.get(value, value) for value in values if value.op is not None}
+        run = {self.as_run(value) for value in values if value.op is not None}
         return sorted(run, key=lambda value: value.position)
 
     def kernels(self, values: Iterable[Value]) -> list[Value]:
-        return [value for value in self.operators(values) if not value.is_view and not _is_idle_dropout(value)]
+        return [value for value in self.operators(values) if self.runs(value)]
 
     def own_kernels(self, values: Iterable[Value]) -> list[Value]:
         """Those that are not a part of SDPA."""
         return self.kernels(value for value in values if value not in self._torch_kernels)
 
     def eager_bytes(self, values: Iterable[Value]) -> int:
-        """Each operator reads its inputs and writes its result."""
-        return sum(self.stored_bytes(tensor) for value in self.kernels(values) for tensor in (value, *value.inputs))
+        """Each operator reads its inputs and writes its result, and a dropout its mask too."""
+        kernels = self.kernels(values)
+        masks = sum(self.sizes.count(value.shape) for value in kernels if value.draws)
+        return masks + sum(self.stored_bytes(tensor) for value in kernels for tensor in (value, *value.inputs))
 
     def crossings(self, values: Iterable[Value], elements: int) -> int:
         """How often eager reads or writes one of these values that has so many elements."""
@@ -57,10 +70,11 @@ class Traffic:
         tensors = (x for value in self.own_kernels(inside) for x in (value, *value.inputs) if x in inside)
         return sum(self.sizes.count(tensor.shape) == elements for tensor in tensors)
 
-    def eager_peak(self, values: Iterable[Value]) -> int:
-        """The most that these operators hold at once, if each result is freed after its last reader."""
+    def eager_peak(self, values: Iterable[Value], saved: Collection[Memory] = ()) -> int:
+        """The most that these operators hold at once, if each result not `saved` is freed after its last reader."""
         kernels = self.kernels(values)
         last_use = {_memory_of(tensor): value for value in kernels for tensor in value.inputs}
+        last_use = {memory: value for memory, value in last_use.items() if memory not in saved}
         held: dict[Memory, int] = {}
         peak = 0
         for value in kernels:
@@ -72,6 +86,13 @@ class Traffic:
 
     def captured_bytes(self, attention: Attention) -> int:
         """What the kernel moves beyond plain operands and a result: whatever it loads, once, and the statistics."""
+        statistics = sum(self.stored_bytes(view.value) for view in attention.row_outputs)
+        if attention.trains:
+            rows = self.sizes.count(map(attention.axes.size, ("batch", "head", "group", "query")))
+            statistics += STATISTICS_BYTES * rows
+        return self.loaded_bytes(attention) + statistics + self._beyond_plain_operands(attention)
+
+    def loaded_bytes(self, attention: Attention) -> int:
         spec, axes = attention.spec, attention.axes
         reached: Counter[int] = Counter()  # elements of each slot, which may be a projection that holds Q, K and V
         for root in spec.roots:
@@ -82,9 +103,7 @@ class Traffic:
                 most[load.value] = max(most[load.value], self.sizes.count(map(axes.size, names)))
             reached += most
         tensors = enumerate(attention.slots.tensors)
-        loaded = sum(min(self.stored_bytes(value), reached[slot] * value.dtype.itemsize) for slot, value in tensors)
-        statistics = sum(self.stored_bytes(view.value) for view in attention.row_outputs)
-        return loaded + statistics + self._beyond_plain_operands(attention)
+        return sum(min(self.stored_bytes(value), reached[slot] * value.dtype.itemsize) for slot, value in tensors)
 
     def _beyond_plain_operands(self, attention: Attention) -> int:
         """The cost model takes the operands and the result to be stored, all in the operands' widest type."""

@@ -31,13 +31,18 @@ def converted_copies(
 ) -> list[Any]:
     """Private copies with every tensor in them, however deep, on the device and of the type that `floats` gives."""
     memo: dict[int, Any] = {}
-    enclosed = [cell.cell_contents for part in parts for cell in _closure(part) if _holds_tensors(cell)]
+    enclosed = [member for part in parts for member in enclosed_by(part)]
     copies = _copies([*parts, *enclosed], memo)[: len(parts)]
     for original, tensor in memo.items():
         if isinstance(tensor, Tensor) and id(tensor) != original:
             dtype = floats(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
             tensor.data = tensor.data.to(device or tensor.device, dtype)
     return [_reclosed(part, memo) if _closure(part) else part for part in copies]
+
+
+def enclosed_by(part: Any) -> list[Any]:
+    """The tensors and modules that a function closes over."""
+    return [cell.cell_contents for cell in _closure(part) if _holds_tensors(cell)]
 
 
 def _closure(part: Any) -> tuple[CellType, ...]:

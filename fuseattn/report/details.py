@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 
@@ -15,12 +16,16 @@ from ..passes.findings import Finding, Fusion
 from .formulas import formula
 from .sites import Site
 from .tile_map import Tile, Tiling, share
+from .training import with_backward
 
 
 def detailed(finding: Finding) -> Finding:
     """A fault here must not cost `fuse` its graph."""
+    if (fusion := finding.fusion) is None:
+        return finding
     try:
-        return replace(finding, site=_with_details(finding.site, finding.fusion)) if finding.fusion else finding
+        finding = replace(finding, site=_with_details(finding.site, fusion))
+        return replace(finding, site=with_backward(finding.site, fusion)) if fusion.attention.trains else finding
     except Exception as error:
         warn_of_fallback("a fused site is reported without its details", error)
         return finding
@@ -58,7 +63,16 @@ def _with_details(site: Site, fusion: Fusion) -> Site:
         peak_bytes_before=in_both + fusion.traffic.eager_peak(fusion.match.region | fusion.match.bypassed),
         peak_bytes_after=in_both + _allocated(fusion, tiling),
         predicted_seconds=seconds,
+        dropout=_dropout(fusion),
     )
+
+
+def _dropout(fusion: Fusion) -> float | None:
+    if (kept := fusion.attention.spec.kept) is None:
+        return None
+    tables = {fusion.attention.slots.tensors[load.value] for load in find(kept, lambda expr: expr.op == "load")}
+    rates = [float(value.named["p"]) for value in fusion.match.region if not tables.isdisjoint(value.draws)]
+    return functools.reduce(lambda first, then: first + (1 - first) * then, rates) if rates else None
 
 
 def score_count(fusion: Fusion) -> int:

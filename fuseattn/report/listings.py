@@ -11,6 +11,7 @@ from torch import fx
 
 from ..ir.dtypes import FROM_TORCH
 from ..ir.scores import distance_function, matrix_load
+from ..ir.training import core
 from ..kernels.printer import Signature
 from ..kernels.source import Setting, site_source
 from ..passes.findings import Fusion
@@ -96,7 +97,7 @@ def _target_name(node: fx.Node) -> str:
 def kernel_source(fusion: Fusion) -> str:
     """The functions that specialise the kernel to the site, with long lines continued."""
     attention, problem, plan = fusion.attention, fusion.problem, fusion.estimate.plan
-    spec = attention.spec
+    spec = core(attention.spec) if attention.trains else attention.spec
     ranks = tuple(len(value.shape) for value in attention.slots.tensors) + (4,) * bool(distance_function(spec.score))
     ragged = problem.keys % (fusion.choice.schedule_tile or (plan.rows, plan.keys))[1] != 0
     staged = matrix_load(spec.score) if plan.staged_stages else None
@@ -105,7 +106,7 @@ def kernel_source(fusion: Fusion) -> str:
         spec, Setting(signature, head_sizes, problem.itemsize == 2, ragged, staged, plan.kernel == "hopper")
     )
     scales = {name: source.facts[f"{name}_scale"] for name in ("masked", "unmasked")}
-    notes = [f"# Generated for the {plan.kernel} kernel."]
+    notes = [f"# Generated for the {plan.kernel} kernel{' of the forward pass' * attention.trains}."]
     notes += [f"# It multiplies {name}() by {scale:.6g}." for name, scale in scales.items() if scale not in (None, 1)]
     lines = [*notes, ""] + source.text.replace("def ", "@triton.jit\ndef ").splitlines()
     return "\n".join(map(_continued, lines))

@@ -13,6 +13,13 @@ from pathlib import PurePath
 from .words import WIDTH, counted, in_bytes, printable
 
 NO_ATTENTION = "fuseattn found no attention."
+TRAINING_FIELDS = (
+    "dropout",
+    "backward_hbm_bytes_before",
+    "backward_hbm_bytes_after",
+    "saved_bytes_before",
+    "saved_bytes_after",
+)
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -45,6 +52,11 @@ class Site:
     peak_bytes_before: int | None = None  # of what the site allocates, its result included
     peak_bytes_after: int | None = None
     predicted_seconds: float | None = None
+    dropout: float | None = None  # the share of the weights that it drops
+    backward_hbm_bytes_before: int | None = None  # these four are None where the site needs no gradients
+    backward_hbm_bytes_after: int | None = None
+    saved_bytes_before: int | None = None  # for the backward pass
+    saved_bytes_after: int | None = None
 
     def __str__(self) -> str:
         place = " at ".join(filter(None, (self.module, self.source)))
@@ -64,10 +76,10 @@ class Report:
     def __str__(self) -> str:
         if not self.sites:
             return NO_ATTENTION
-        before, after = (sum(getattr(site, f"hbm_bytes_{when}") for site in self.sites) for when in ("before", "after"))
         entries = (_entry([self.sites[n] for n in row]) for row in folded(self.sites))
-        total = f"HBM traffic, eager operator by operator -> now: {_traffic(before, after)}"
-        return "\n".join([headline(self.sites), *itertools.chain.from_iterable(entries), "", total])
+        total = f"HBM traffic, eager operator by operator -> now: {_traffic(*sums(self.sites, 'hbm_bytes'))}"
+        backward = (f"In all, {line}" for line in _backward_lines(self.sites))
+        return "\n".join([headline(self.sites), *itertools.chain.from_iterable(entries), "", total, *backward])
 
 
 def headline(sites: Sequence[Site]) -> str:
@@ -75,11 +87,12 @@ def headline(sites: Sequence[Site]) -> str:
 
 
 def folded(sites: Sequence[Site]) -> list[list[int]]:
-    """The positions of the sites that differ only in their layer's number, and in which of them builds a mask."""
+    """The positions of the sites that differ only in their layer's number, and in which of them pays for a mask."""
     rows: dict[Site, list[int]] = {}
     for n, site in enumerate(sites):
         before = 0 if site.fused else site.hbm_bytes_before
         key = replace(site, module=_NUMBER.sub("*", site.module), hbm_bytes_before=before, absorbed_bytes=0)
+        key = replace(key, saved_bytes_before=None, saved_bytes_after=None)
         rows.setdefault(key, []).append(n)
     return list(rows.values())
 
@@ -103,6 +116,8 @@ def _entry(sites: list[Site]) -> list[str]:
         details.append(f"fused as {site.variant}: {_traffic(before, after)}")
         if site.absorbed:
             details.append(f"absorbed: {absorbed_text(site.absorbed, sum(s.absorbed_bytes for s in sites))}")
+        details += [f"dropout: {site.dropout:.3g}"] if site.dropout else []
+        details += _backward_lines(sites)
     else:
         details += [f"declined: {site.reason}", *([f"hint: {site.hint}"] if site.hint else [])]
     heading = printable(shared_name(sites)) + (f" ({len(sites)} sites)" if len(sites) > 1 else "")
@@ -111,6 +126,20 @@ def _entry(sites: list[Site]) -> list[str]:
         textwrap.fill(heading, WIDTH),
         *(textwrap.fill(printable(d), WIDTH, initial_indent="  ", subsequent_indent="    ") for d in details),
     ]
+
+
+def sums(sites: Sequence[Site], figure: str) -> tuple[int, int]:
+    """Before and after, over the sites that have the figure."""
+    before, after = (sum(getattr(site, f"{figure}_{when}") or 0 for site in sites) for when in ("before", "after"))
+    return before, after
+
+
+def _backward_lines(sites: Sequence[Site]) -> list[str]:
+    figures = {
+        "backward HBM traffic": sums(sites, "backward_hbm_bytes"),
+        "memory saved for backward": sums(sites, "saved_bytes"),
+    }
+    return [f"{label}: {_traffic(*pair)}" for label, pair in figures.items() if any(pair)]
 
 
 def _traffic(before: int, after: int) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from ..failures import BadInput, require
@@ -18,11 +18,12 @@ class Request:
     seq: int | None
     decode: bool
     dtype: str | None
+    train: bool
 
     @property
     def flags(self) -> dict[str, Any]:
-        """Those that were given."""
-        return {field.name: value for field in fields(self)[1:] if (value := getattr(self, field.name))}
+        """Those that were given, and that a target must be built for."""
+        return {name: value for name in ("batch", "seq", "decode", "dtype") if (value := getattr(self, name))}
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ def example_inputs(model: Any, request: Request, dtype: torch.dtype) -> tuple[di
     if request.seq and not has_length:
         raise BadInput(f"--seq cannot apply: the config sets the size of {name}'s {names[0]}")
     if not request.decode:
-        return inputs, f"batch {batch}" + f", {length} tokens{beyond}" * has_length
+        return inputs | (
+            {"use_cache": False} if request.train and "use_cache" in takes else {}
+        ), f"batch {batch}" + f", {length} tokens{beyond}" * has_length
     if cache_name is None or not names[-1].endswith("_ids"):
         raise BadInput(f"--decode cannot apply: {name} keeps no cache of keys")
     return _next_step(model, inputs, names[-1], cache_name), f"batch {batch}, decoding token {length}{beyond}"
