@@ -5,6 +5,6 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    for name in ("attention", "models", "softmax", "cost_model", "memory", "compile_time", "chart"):
+    for name in ("attention", "models", "softmax", "cost_model", "memory", "loss_curve", "compile_time", "chart"):
         print(f"\n## {name}\n", flush=True)
         subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

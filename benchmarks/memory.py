@@ -1,10 +1,12 @@
-"""Prints the peak memory of plain causal attention over 131,072 tokens, beside that of its inputs and output."""
+"""Measures the memory of plain causal attention: in inference over 131,072 tokens, and in training at two lengths."""
 
 import math
 
+import timing
 import torch
 
 TOKENS, HEADS, SIZE = 131_072, 8, 128
+TRAINING_TOKENS = (4096, 40_960)
 
 
 def attention(q, k, v):
@@ -12,8 +14,48 @@ def attention(q, k, v):
     return (q @ k.mT * SIZE**-0.5).masked_fill(at[:, None] < at, -math.inf).softmax(-1) @ v
 
 
+def normal(tokens):
+    return torch.randn(1, HEADS, tokens, SIZE, device="cuda", dtype=torch.bfloat16)
+
+
+def inference(call):
+    operands = [normal(TOKENS) for _ in range(3)]
+    out = call(*operands)
+    return torch.cuda.max_memory_allocated() / sum(tensor.nbytes for tensor in (*operands, out))
+
+
+def training(call, tokens):
+    """The bytes saved for backward, and the peak of both passes. Each includes the operands."""
+    saved = {}
+
+    def save(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    before = torch.cuda.memory_allocated()
+    operands, upstream = [normal(tokens).requires_grad_() for _ in range(3)], normal(tokens)
+    torch.cuda.reset_peak_memory_stats()
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        out = call(*operands)
+    torch.autograd.grad(out, operands, upstream)
+    return sum(saved.values()), torch.cuda.max_memory_allocated() - before
+
+
+def megabytes(call, tokens):
+    try:
+        training(call, tokens)  # compiling, and the libraries' workspaces, must not count
+        return [f"{count / 1e6:,.1f}" for count in training(call, tokens)]
+    except torch.OutOfMemoryError:
+        return ["out of memory"] * 2
+
+
+def main():
+    fused = torch.compile(attention, backend="fuseattn", dynamic=False, options={"strict": True})
+    print(f"In inference, the peak is {inference(fused):.2f} times the inputs and output.\n")
+    timing.print_heading("MB in training", ["Tokens", "fuseattn saves", "Its peak", "Eager saves", "Its peak"])
+    for tokens in TRAINING_TOKENS:
+        timing.print_row(f"{tokens:,}", *megabytes(fused, tokens), *megabytes(attention, tokens))
+
+
 if __name__ == "__main__":
-    operands = [torch.randn(1, HEADS, TOKENS, SIZE, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
-    out = torch.compile(attention, backend="fuseattn", options={"strict": True})(*operands)
-    ratio = torch.cuda.max_memory_allocated() / sum(tensor.nbytes for tensor in (*operands, out))
-    print(f"The peak is {ratio:.2f} times the inputs and output.")
+    main()

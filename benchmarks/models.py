@@ -2,11 +2,13 @@
 
 Each is compiled with transformers' textbook attention and with its SDPA. Weights are random, in bfloat16, and calls
 are CUDA graph replays. Results must agree with the uncompiled textbook model on the tokens that are not padding.
+A step of training is the forward and the backward pass, timed between CUDA events with no graph.
 """
 
 import argparse
 import functools
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import timing
 import torch
@@ -51,11 +53,19 @@ class Model:
             model(**inputs, past_key_values=cache)
             step, inputs = functools.partial(_decode, model, cache), {"input_ids": inputs["input_ids"][:, :1]}
         step = torch.compile(step, backend=backend, dynamic=False) if backend else step
+        step = functools.partial(_train, model, step) if self.group == "train" else step
         return functools.partial(step, inputs), inputs["attention_mask"].bool() if self.padded else ...
 
 
 def _prefill(model, inputs):
     return model(**inputs, **({"use_cache": False} if getattr(model.config, "use_cache", False) else {}))[0]
+
+
+def _train(model, forward, inputs):
+    with torch.enable_grad():
+        out = forward(inputs)
+    torch.autograd.grad(out, list(model.parameters()), out.detach())
+    return out.detach()
 
 
 def _decode(model, cache, inputs):
@@ -80,6 +90,7 @@ MODELS = [
     Model("bert-base", "BertModel", TWO, 64, 512, padded=True),
     Model("vit-large", "ViTModel", VIT_LARGE | {"image_size": 384}, 32, 577),
     Model("llama-8b-decode", "LlamaModel", LLAMA_8B, 8, 1024, group="decode"),
+    Model("llama-1b-train", "LlamaModel", LLAMA_1B, 2, 4096, padded=True, group="train"),
 ]
 
 
@@ -103,7 +114,8 @@ def measure(model):
         if not (error := (steps[name]()[real] - expected).norm() / expected.norm()) < TOLERANCE:
             raise ValueError(f"{name} is off by {error:.3g} on {model.name}")
         torch.cuda.empty_cache()
-        graphs[name] = timing.captured(steps[name], [()])
+        trains = model.group == "train"
+        graphs[name] = SimpleNamespace(replay=steps[name]) if trains else timing.captured(steps[name], [()])
     return {name: round(time / 1e3, 3) for name, time in timing.race(graphs).items()}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,20 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention, noop_mask
 
 Extras = dict[str, Tensor]
+BUCKETS = 32
+
+
+def bucket(distance: Tensor) -> Tensor:
+    """As in T5: half for each direction, exact up to 8 positions and logarithmic up to 128."""
+    far = distance.abs()
+    coarse = 8 + (torch.log(far.clamp(min=8).float() / 8) / math.log(128 / 8) * 8).long()
+    return torch.where(far < 8, far, coarse.clamp(max=15)) + (distance > 0) * (BUCKETS // 2)
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    group: str  # standard, variant, decode, or untuned for shapes that no tuning has seen
+    group: str  # standard, variant, decode, train, train-more, or untuned for shapes that no tuning has seen
     batch: int
     heads: int
     kv_heads: int
@@ -26,10 +35,16 @@ class Workload:
     dim: int
     form: str = "dense"
     dim_v: int | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
+
+    @property
+    def trains(self) -> bool:
+        return self.group.startswith("train")
 
     def inputs(self, device: str = "cuda") -> tuple[Tensor, Tensor, Tensor, Extras]:
         def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, device=device, dtype=torch.bfloat16)
+            return torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=self.trains)
 
         b, h, n = self.batch, self.heads, self.n_kv
         at = torch.arange(n, device=device)
@@ -47,6 +62,8 @@ class Workload:
             x["slope"] = torch.exp2(-8.0 * torch.arange(1, h + 1, device=device) / h)
         elif self.form == "bias":
             x["bias"] = normal(1, h, self.n_q, n)
+        elif self.form == "table":
+            x["table"] = torch.randn(BUCKETS, h, device=device, requires_grad=self.trains)  # float32, as under autocast
         elif self.form == "sinks":
             x["sink"] = normal(h)
         elif self.form == "evoformer":
@@ -89,6 +106,10 @@ class Workload:
         sizes = (self.batch, self.heads, self.n_q, self.n_kv)
         return [torch.arange(n, device=device).view(-1, *[1] * (3 - axis)) for axis, n in enumerate(sizes)]
 
+    def table_bias(self, table: Tensor) -> Tensor:
+        _, _, i, j = self.indices(table.device)
+        return F.embedding(bucket(j - i), table).permute(2, 0, 1)[None]
+
     def plain(self, q: Tensor, k: Tensor, v: Tensor, x: Extras) -> Tensor:
         """The textbook program. This is what a compiler is given."""
         if self.heads != self.kv_heads:
@@ -99,6 +120,8 @@ class Workload:
             s = torch.tanh(s / 50.0) * 50.0
         if self.form == "alibi":
             s = s + x["slope"][:, None, None] * (j - i)
+        if self.form == "table":
+            s = s + self.table_bias(x["table"]).to(s.dtype)
         for name in ("bias", "row_bias", "mask"):
             if name in x:
                 s = s + x[name]
@@ -107,6 +130,7 @@ class Workload:
         if self.form == "sinks":
             s = torch.cat([s, x["sink"].view(1, -1, 1, 1).expand(self.batch, -1, self.n_q, 1)], dim=-1)
         p = torch.softmax(s, dim=-1, dtype=torch.float32).to(v.dtype)
+        p = F.dropout(p, self.dropout) if self.dropout else p
         out = (p[..., :-1] if self.form == "sinks" else p) @ v
         return out * torch.sigmoid(x["gate"]) if "gate" in x else out
 
@@ -123,8 +147,15 @@ class Workload:
 
         def call(q: Tensor, k: Tensor, v: Tensor, x: Extras) -> Tensor:
             bias = x["bias"] + x["row_bias"] if "row_bias" in x else x.get("bias", mask)
+            bias = self.table_bias(x["table"]).to(q.dtype).contiguous() if "table" in x else bias
             out = F.scaled_dot_product_attention(
-                q, k, v, attn_mask=bias, is_causal=causal, enable_gqa=self.heads != self.kv_heads
+                q,
+                k,
+                v,
+                attn_mask=bias,
+                dropout_p=self.dropout,
+                is_causal=causal,
+                enable_gqa=self.heads != self.kv_heads,
             )
             return out * torch.sigmoid(x["gate"]) if "gate" in x else out
 
@@ -132,6 +163,9 @@ class Workload:
 
     def flex(self, x: Extras) -> Callable[..., Tensor]:
         """The same result through FlexAttention, its mask in the cheapest form and built outside the timed call."""
+        if self.dropout:
+            raise NotImplementedError("dropout")
+        buckets = bucket(torch.arange(1 - self.n_q, self.n_kv, device="cuda"))
         visible = self.visible(x)
         if self.form == "padding":
             visible = lambda b, h, i, j: j < x["length"][b]  # noqa: E731
@@ -144,6 +178,7 @@ class Workload:
                 "softcap": lambda s, b, h, i, j: torch.tanh(s / 50.0) * 50.0,
                 "alibi": lambda s, b, h, i, j: s + x["slope"][h] * (j - i),
                 "bias": lambda s, b, h, i, j: s + x["bias"][0, h, i, j],
+                "table": lambda s, b, h, i, j: s + x["table"][buckets[j - i + self.n_q - 1], h],
                 "evoformer": lambda s, b, h, i, j: s + x["bias"][0, h, i, j] + x["row_bias"][b, 0, 0, j],
             }.get(self.form)
             gqa = self.heads != self.kv_heads
@@ -180,6 +215,15 @@ WORKLOADS = [
     Workload("decode-mqa-16k", "decode", 8, 32, 1, 1, 16384, 128),
     Workload("decode-static-cache", "decode", 8, 32, 8, 1, 32768, 128, "static_cache"),
     Workload("decode-4-tokens", "decode", 4, 32, 8, 4, 16384, 128, "causal"),
+    Workload("train-dense-d64-2k", "train", 8, 16, 16, 2048, 2048, 64),
+    Workload("train-causal-gqa-4k", "train", 2, 32, 8, 4096, 4096, 128, "causal"),
+    Workload("train-softcap-4k", "train", 2, 16, 16, 4096, 4096, 128, "softcap"),
+    Workload("train-documents-4k", "train", 4, 16, 16, 4096, 4096, 128, "documents"),
+    Workload("train-bias-1k", "train", 16, 16, 16, 1024, 1024, 64, "bias"),
+    Workload("train-dropout-d64-2k", "train-more", 8, 16, 16, 2048, 2048, 64, dropout=0.1),
+    Workload("train-dropout-causal-4k", "train-more", 2, 16, 16, 4096, 4096, 128, "causal", dropout=0.1),
+    Workload("train-table-1k", "train-more", 16, 12, 12, 1024, 1024, 64, "table"),
+    Workload("train-causal-d256-4k", "train-more", 4, 8, 8, 4096, 4096, 256, "causal"),
     Workload("cross-77", "untuned", 16, 8, 8, 4096, 77, 40),
     Workload("dense-d72-1k", "untuned", 16, 16, 16, 1024, 1024, 72),
     Workload("dense-1500", "untuned", 8, 20, 20, 1500, 1500, 64),
