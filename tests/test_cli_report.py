@@ -17,6 +17,7 @@ from expecttest import assert_expected_inline
 import factories
 import fuseattn
 from command import TINY_LLAMA, write_config
+from fuseattn.report.sites import TRAINING_FIELDS
 
 
 def test_one_head_and_its_graphs(run):
@@ -136,13 +137,14 @@ def test_json_has_the_sites_of_explain(run):
     result = run("report factories:stack --json --batch 3 --seq 1024 --dtype FP16 --gpu H100")
     model, args, kwargs = factories.stack(3, 1024, torch.float16)
     sites = [dataclasses.asdict(site) for site in fuseattn.explain(model, *args, **kwargs).sites]
+    assert all(site.pop(field) is None for site in sites for field in TRAINING_FIELDS)
     assert json.loads(result.out) == {
         "schema_version": 1,
         "gpu": {"name": "H100", "ridge": pytest.approx(295, abs=1)},
         "sites": json.loads(json.dumps(sites)),
     }
     usage = (Path(__file__).parents[1] / "docs" / "usage.md").read_text()
-    assert [field for field in sites[0] if f"`{field}`" not in usage] == []
+    assert [field for field in (*sites[0], *TRAINING_FIELDS) if f"`{field}`" not in usage] == []
 
 
 def test_the_plan_is_for_the_gpu_that_is_named(run):

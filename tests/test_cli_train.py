@@ -109,6 +109,14 @@ def test_what_sites_share_is_saved_once():
     assert first.saved_bytes_after - second.saved_bytes_after == sum(x.nbytes for x in inputs[1:])
 
 
+def test_dropout_in_place_counts_as_the_other_kind():
+    def program(q, k, v, inplace):
+        return F.dropout(scores(q, k).softmax(-1) * 1, 0.2, inplace=inplace) @ v
+
+    one, other = (fuseattn.explain(program, *inputs_of("dropout"), x).sites[0] for x in (True, False))
+    assert all(getattr(one, field) == getattr(other, field) for field in TRAINING_FIELDS)
+
+
 def test_a_learned_bias_costs_a_kernel():
     program, (*operands, bias) = FORMS["bias"][0], inputs_of("bias")
     learned, fixed = (fuseattn.explain(program, *operands, x).sites[0] for x in (bias, bias.detach()))

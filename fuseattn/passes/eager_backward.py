@@ -17,6 +17,12 @@ from .traffic import Traffic
 
 aten = torch.ops.aten
 _META = torch.device("meta")
+# A write in place is replayed out of place, which may change strides and types. `aten.copy` has no derivative.
+_STAND_INS: dict[Any, Any] = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.copy.default: lambda target, source, *_, **__: source.expand_as(target),
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,8 @@ def eager_backward(match: Match, traffic: Traffic) -> EagerBackward:
     with private.outside_modes(), torch.enable_grad():
         with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
             for value in traffic.operators(match.region | match.bypassed):
-                replay.run(value)
+                if traffic.first_sites.setdefault(value, match) is match:  # else an earlier site has counted it
+                    replay.run(value)
         ends = (match.result, *(view for attention in match.attentions for view in attention.row_outputs))
         results = [result for end in ends if (result := replay.tensor(end.value)).grad_fn]
         gradients = [torch.empty_like(result) for result in results]
@@ -47,7 +54,11 @@ def eager_backward(match: Match, traffic: Traffic) -> EagerBackward:
                 torch.autograd.grad(results, replay.leaves, gradients, allow_unused=True)
     owners = {private.storage_key(tensor): value for value, tensor in reversed(replay.tensors.items())}
     others = sum(_stored_bytes(tensor) for key, tensor in saved.items() if key not in owners)
-    return EagerBackward(counter.hbm_bytes, [owners[key] for key in saved if key in owners], others)
+    # The gradient of what an earlier site computed on its way is added to that site's own.
+    earlier = ((value, traffic.first_sites.get(value, match)) for value, x in replay.tensors.items() if x.requires_grad)
+    shared = (x for x, first in earlier if first is not match and x is not traffic.as_run(first.result.value))
+    hbm_bytes = counter.hbm_bytes + 3 * sum(map(traffic.stored_bytes, shared))
+    return EagerBackward(hbm_bytes, [owners[key] for key in saved if key in owners], others)
 
 
 def _stored_bytes(tensor: Tensor) -> int:
@@ -65,8 +76,7 @@ class _Replay:
 
     def run(self, value: Value) -> None:
         args, kwargs = pytree.tree_map(self._argument, (value.args, value.kwargs))
-        # A write in place is replayed out of place, which may change strides and types.
-        op: Any = aten.reshape.default if value.op in (aten.view.default, aten._unsafe_view.default) else value.op
+        op: Any = _STAND_INS.get(value.op, value.op)
         call = value.position - (value.part or 0)  # the parts of a split come from one call
         with torch.set_grad_enabled(value.grad_enabled):
             if call not in self._results:

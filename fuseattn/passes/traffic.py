@@ -10,7 +10,7 @@ from ..ir.dtypes import TORCH_DTYPES
 from ..ir.expr import AXES, find
 from . import locate
 from .ledger import Ledger
-from .match import Attention
+from .match import Attention, Match
 from .sizes import Sizes
 from .textbook import SPELLED_OUT
 from .trace import Memory, Trace, Value
@@ -22,6 +22,7 @@ class Traffic:
     def __init__(self, trace: Trace, sizes: Sizes) -> None:
         self._trace, self.sizes = trace, sizes
         self.saved_by_eager, self.saved_by_kernels = Ledger(sizes), Ledger(sizes)
+        self.first_sites: dict[Value, Match] = {}  # whose backward pass each operator counts for
 
     def stored_bytes(self, value: Value) -> int:
         """A broadcast axis takes no memory."""
