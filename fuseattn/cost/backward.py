@@ -11,7 +11,7 @@ from .gpus import Gpu
 from .problem import Problem, ceil_div, power_of_two
 
 SCHEDULE_TILE = 128  # queries and keys; every kernel's tiles divide it
-_RESERVED_BYTES = 768
+_RESERVED_BYTES = 1024
 _ATTAINED_RATE = {"hopper": 0.55, "portable": 0.35}
 _ITEM_STEPS = 2  # what it costs to load a tile of keys and to store its gradients
 
@@ -34,6 +34,7 @@ class BackwardPlan:
     # A tile of keys is shared by this many programs, whose float32 results are then summed.
     group_splits: int = 1
     query_splits: int = 1
+    passes: int = 1  # two where the portable kernel's registers cannot hold dK beside dV
     # Hopper only:
     key_stages: int = 1
     staged_stages: int = 0
@@ -49,6 +50,7 @@ def choose_backward(problem: Problem, gpu: Gpu, deterministic: bool = False) -> 
     plan = next(_hopper(problem, gpu), None)
     if plan is None:
         plan = BackwardPlan("portable", _portable_tiling(problem, gpu, problem.keys, problem.queries), by_query)
+        plan = replace(plan, passes=1 + (_row_width(problem) > 256))
     elif deterministic:
         plan = replace(plan, by_query=by_query)
     # Heads whose masks differ cannot share a walk.
@@ -87,22 +89,26 @@ def learned_tiling(
     row_bytes = (power_of_two(key_size) + power_of_two(value_size)) * itemsize
     tiles = [(128, 64)] * (itemsize == 2 and not square) + [(64, 64)] * (itemsize == 2) + [(32, 32), (16, 16)]
     for (rows, columns), stages in itertools.product(tiles, (3, 2)):
-        fits = stages * ((rows + columns) * row_bytes + 4 * rows * columns) + 4 * _RESERVED_BYTES <= gpu.shared_bytes
+        fits = stages * ((rows + columns) * row_bytes + 4 * rows * columns) + 2 * _RESERVED_BYTES <= gpu.shared_bytes
         if fits and rows <= power_of_two(max(queries, keys) if square else queries, columns):
             return Tiling(rows, columns, 8 if rows == 128 else 4, stages)
     return Tiling(16, 16, 4, 1)
 
 
+def _row_width(problem: Problem) -> int:
+    return power_of_two(problem.key_size) + power_of_two(problem.value_size)
+
+
 def _portable_tiling(problem: Problem, gpu: Gpu, owned_length: int, stepped_length: int) -> Tiling:
-    widths = power_of_two(problem.key_size) + power_of_two(problem.value_size)
+    widths = _row_width(problem)
     if problem.itemsize == 2:
-        tiles = [(128, 64), (64, 64), (64, 32)] if widths <= 256 else [(64, 64), (64, 32)]
+        tiles = [(128, 64), (64, 64), (64, 32)] if widths <= 256 else [(128, 32), (64, 32)]
     else:
         tiles = [(64, 32)] if widths <= 128 else []
     for (owned, step), stages in itertools.product((*tiles, (32, 32), (16, 16)), (3, 2)):
         owned, step = min(owned, power_of_two(owned_length)), min(step, power_of_two(stepped_length))
         buffered = ((owned + stages * step) * widths + 2 * owned * step) * problem.itemsize
-        if buffered + stages * owned * step * 4 * problem.score_loads + 4 * _RESERVED_BYTES <= gpu.shared_bytes:
+        if buffered + stages * owned * step * 4 * problem.score_loads + 2 * _RESERVED_BYTES <= gpu.shared_bytes:
             return Tiling(owned, step, 8 if owned * (widths + 2 * step) * problem.itemsize >= 2**16 else 4, stages)
     return Tiling(16, 16, 4, 1)
 
@@ -132,7 +138,7 @@ def backward_bytes(plan: BackwardPlan, problem: Problem) -> int:
     queries, results = (rows * size * problem.itemsize for size in (problem.key_size, problem.value_size))
     operands = queries + results + problem.key_bytes + 8 * rows
     prepared = 2 * results + 24 * rows
-    by_key = operands + problem.key_bytes + _partial_bytes(plan, problem)
+    by_key = plan.passes * operands + problem.key_bytes + _partial_bytes(plan, problem)
     # A float32 sum is zeroed, read and written by the reductions, and read to be narrowed.
     by_query = operands if plan.by_query else 4 * 4 * rows * problem.key_size
     return prepared + by_key + by_query + queries

@@ -38,7 +38,9 @@ def prepare(like: Backward, plan: BackwardPlan, gpu: Gpu) -> Callable[[Backward]
 
         stages.append(prepare_keys(like, plan, gpu, site))
     elif like.d_k is not None or like.d_v is not None:
-        stages.append(_prepare_keys(like, plan, site))
+        wanted = [(like.d_k is not None, like.d_v is not None)]
+        wanted = [(True, False), (False, True)] if plan.passes == 2 and all(wanted[0]) else wanted
+        stages += [_prepare_keys(like, plan, site, *which) for which in wanted]
     if like.d_q is not None and plan.by_query:
         stages.append(_prepare_queries(like, plan, plan.by_query, gradient_functions(forward.spec, portable)))
     stages += prepare_learned(like, portable, gpu)
@@ -75,7 +77,7 @@ def _operands(call: Backward) -> list[Any]:
     return [with_strides(tensor) for tensor in (call.forward.q, call.forward.k, call.forward.v, call.d_out)]
 
 
-def _prepare_keys(like: Backward, plan: BackwardPlan, site: Any) -> Stage:
+def _prepare_keys(like: Backward, plan: BackwardPlan, site: Any, keys: bool, values: bool) -> Stage:
     tiling, k = plan.by_key, like.forward.k
     grid = (*row_grid(like), ceil_div(k.shape[3], tiling.owned))
     programs = k.shape[0] * k.shape[1] * grid[4] * plan.splits
@@ -83,7 +85,10 @@ def _prepare_keys(like: Backward, plan: BackwardPlan, site: Any) -> Stage:
     tiles = constants(Walks(*walk_constants(like, plan, tiling)))
 
     def launch(call: Backward, prepared: Prepared) -> None:
-        d_k, d_v = (None if gradient is None else for_splits(gradient, plan) for gradient in (call.d_k, call.d_v))
+        d_k, d_v = (
+            for_splits(gradient, plan) if wanted and gradient is not None else None
+            for gradient, wanted in ((call.d_k, keys), (call.d_v, values))
+        )
         schedule = table_argument(prepared.schedules and prepared.schedules.by_key)
         targets = map(_optional, (d_k, d_v))
         kernel(*_operands(call), *targets, prepared.words, grid, prepared.captured, schedule, site, tiles)

@@ -96,7 +96,7 @@ def fuseattn_backward_learned(
     within = tl.arange(0, tiles.rows)[:, None]
     queries, keys = row * tiles.rows + within, column * tiles.keys + tl.arange(0, tiles.keys)[None, :]
     total = tl.zeros([tiles.rows, tiles.keys], tl.float32)
-    loaded = site.source(own, queries, keys, captured) if tiles.line == "matrix" else total
+    loaded = site.source(own, queries, keys, captured) if tiles.line == "matrix" or tiles.line == "distance" else total
     for step in range(split * share, tl.minimum(split * share + share, steps)):
         n = tl.cast(step, tl.int32)
         other = _owner(n // length, ignored)

@@ -13,7 +13,6 @@ from ...ir.masks import hiding_threshold, without_mask
 from ...ir.scores import (
     distance_function,
     key_vectors,
-    reads_only_distance,
     separate_distances,
     split_scale,
     with_distance_table,
@@ -34,15 +33,20 @@ def gradient_functions(spec: Spec, setting: Setting, source: Expr = SCORE) -> Ge
     slopes = {name: slope(expr, source) for name, expr in exprs.items()}
     facts: dict[str, Any] = {"factor": slopes["masked"].factor, "half": setting.half, "drops": spec.kept is not None}
     given, functions = _vectors(spec, setting, facts)
-    if {"query", "key"} <= source.reads and not reads_only_distance(source):  # the kernel loads its tile once
+    if {"query", "key"} <= source.reads:  # the kernel loads its tile once
         printer = Printer(setting.signature, in_range=["query", "key"] * (not setting.ragged))
-        functions.append(printer.function("source", "at, query, key", printer.name(source)))
-        given[source] = "tile[1]"
+        functions.append(
+            printer.function("source", "at, query, key", printer.name(_as_computed(source, spec, setting)))
+        )
+        given[_as_computed(source, spec, setting)] = "tile[1]"
     scales = setting.half and split_scale(exprs["unmasked"]) is not None
     for name, expr in exprs.items():
         body, facts[f"{name}_scale"] = (scales and split_scale(expr)) or (expr, None)
         varying = slopes[name].over(facts["factor"] or 1.0)
         facts[f"{name}_varies"] = varying is not const(1.0)
+        loads = any(part.op == "load" and "query" in part.reads for part in walk(expr))
+        extra_tiles = loads or facts["drops"] or facts[f"{name}_varies"] or facts[f"{name}_scale"] is None
+        facts[f"{name}_is_light"] = not extra_tiles
         in_range = ["query", "key"] * (name == "unmasked" or not setting.ragged)
         printer = Printer(setting.signature, setting.half, given, in_range)
         scores, derivative = (printer.name(_as_computed(part, spec, setting)) for part in (body, varying))

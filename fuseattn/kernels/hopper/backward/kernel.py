@@ -33,8 +33,8 @@ def fuseattn_hopper_backward(
     """The tensors are TMA descriptors. `sums` is None where dQ is not added here, and `staged` where nothing is."""
     key_ring = channel((k, v), tiles.key_stages, 2 * ROWS, 2)
     step_ring = channel((q, d_out), tiles.stages, tiles.step, 2)
-    count: gl.constexpr = tiles.stages * vector_word(site, site.query_vector_count) * tiles.step // tiles.part
-    rings = (key_ring, step_ring, gl.allocate_shared_memory(gl.float32, [count, tiles.part], words.layout))
+    count: gl.constexpr = tiles.stages * vector_word(site, site.query_vector_count)
+    rings = (key_ring, step_ring, gl.allocate_shared_memory(gl.float32, [count, tiles.step], words.layout))
     read = (q, k, v, d_out, words)
     if staged is not None:
         read += (staged,)

@@ -30,13 +30,11 @@ TUNE = {"overlaps": True, "queries_last": False, "registers": 240, "part": 128}
 @dataclass(frozen=True)
 class Tiles(Walks):
     width: int
-    part: int  # of a step, whose scores are held at once
     stages: int
     key_stages: int
     staged_stages: int
     adds_queries: bool
     batch_innermost: bool
-    overlaps: bool
     queries_last: bool
     registers: int
     loader_registers: int
@@ -67,13 +65,11 @@ def prepare_keys(like: Backward, plan: BackwardPlan, gpu: Gpu, site: Any) -> Sta
     tiles = Tiles(  # type: ignore[call-arg]
         *walk_constants(like, plan, plan.by_key),
         width,
-        min(rows, TUNE["part"]),
         plan.by_key.stages,
         plan.key_stages,
         plan.staged_stages,
         adds,
         batch_shares_a_matrix(forward.spec),
-        TUNE["overlaps"],
         TUNE["queries_last"],
         TUNE["registers"],
         504 - 2 * TUNE["registers"],
@@ -92,7 +88,7 @@ def prepare_keys(like: Backward, plan: BackwardPlan, gpu: Gpu, site: Any) -> Sta
         forward, targets = call.forward, _targets(call, plan)
         kernel(
             *(describe(t)[0] for describe, t in ((q, forward.q), (k, forward.k), (v, forward.v), (d_out, call.d_out))),
-            _flat(prepared.words, (tiles.part,)),
+            _flat(prepared.words, (rows,)),
             staged(staged_matrices(forward))[0] if staged else None,
             None if prepared.sums is None else _flat(prepared.sums, _SQUARE),
             d_k(targets[0])[0],

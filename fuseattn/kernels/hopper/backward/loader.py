@@ -68,10 +68,8 @@ def _fetch_step(memory: gl.tuple, place: gl.tuple, count: gl.tensor, site: gl.co
     first = first_word(place, grid).to(gl.int32) + place[3]
     await_free(rings[1], slot, lap_of(count, tiles.stages))
     filled = _fetch_pair(rings[1], (descriptors[0], descriptors[3]), count, place, 4 * words * tiles.step)
-    parts: gl.constexpr = tiles.step // tiles.part
-    for n in gl.static_range(words * parts):
-        corner = [first + n // parts * grid[2] + n % parts * tiles.part]
-        tma.async_copy_global_to_shared(descriptors[4], corner, filled, rings[2].index(slot * (words * parts) + n))
+    for n in gl.static_range(words):
+        tma.async_copy_global_to_shared(descriptors[4], [first + n * grid[2]], filled, rings[2].index(slot * words + n))
 
 
 @jit
