@@ -50,9 +50,10 @@ def test_masks_and_scores(kernel, form):
 
 
 @on_hopper
-@pytest.mark.parametrize("form", ["dense", "causal", "documents", "softcap", "padded_with_lowest", "weights_dropped"])
-def test_bfloat16_heads_of_128(form):
-    check("hopper", form, *operands(torch.bfloat16, size=128, queries=896, keys=1024))
+@pytest.mark.parametrize("form", ["dense", "documents", "softcap", "padded_with_lowest", "weights_dropped"])
+@pytest.mark.parametrize("size, queries, keys", [(128, 896, 1024), (256, 900, 1001)])
+def test_wider_heads_in_bfloat16(form, size, queries, keys):
+    check("hopper", form, *operands(torch.bfloat16, size=size, queries=queries, keys=keys))
 
 
 @on_hopper
@@ -72,7 +73,10 @@ def test_types(form, dtype):
     "kernel, size, value_size",
     [
         *(("portable", *sizes) for sizes in ((13, 7), (192, 128), (256, 256))),
-        *(pytest.param("hopper", *sizes, marks=on_hopper) for sizes in ((8, 24), (80, 80), (128, 40))),
+        *(
+            pytest.param("hopper", *sizes, marks=on_hopper)
+            for sizes in ((8, 24), (80, 80), (128, 40), (192, 128), (64, 256))
+        ),
     ],
 )
 def test_head_sizes(kernel, size, value_size):

@@ -45,7 +45,7 @@ def test_rate_and_independence(device, spelling, rate):
     assert_fair_coins(first[..., 1:, 1:] * first[..., :-1, 1:] * first[..., 1:, :-1] * first[..., :-1, :-1])
     for lines in (first.flatten(0, 2), first.flatten(0, 2).T):
         similarity = (lines @ lines.T).triu(1) / lines.shape[1] ** 0.5
-        assert similarity.square().sum() / (len(lines) * (len(lines) - 1) / 2) == pytest.approx(1, abs=0.08)
+        assert similarity.square().sum().item() / (len(lines) * (len(lines) - 1) / 2) == pytest.approx(1, abs=0.08)
 
 
 @each_device

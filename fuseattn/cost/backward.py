@@ -13,6 +13,7 @@ from .problem import Problem, ceil_div, power_of_two
 SCHEDULE_TILE = 128  # queries and keys; every kernel's tiles divide it
 _RESERVED_BYTES = 1024
 _ATTAINED_RATE = {"hopper": 0.55, "portable": 0.35}
+_WIDE_BYTES = 224 * 1024
 _ITEM_STEPS = 2  # what it costs to load a tile of keys and to store its gradients
 
 
@@ -60,16 +61,21 @@ def choose_backward(problem: Problem, gpu: Gpu, deterministic: bool = False) -> 
     return min(plans, key=lambda plan: _seconds(plan, problem, gpu))
 
 
-def hopper_width(key_size: int, value_size: int) -> int:
-    return power_of_two(max(key_size, value_size), 64)
+def hopper_widths(key_size: int, value_size: int) -> tuple[int, int]:
+    """What the Hopper kernel pads the heads of K and of V to."""
+    width = power_of_two(max(key_size, value_size), 64)
+    return width, min(width, power_of_two(value_size, 128))
 
 
 def _hopper(problem: Problem, gpu: Gpu) -> Iterator[BackwardPlan]:
-    """dK and dV must fit a thread's registers beside two tiles of scores."""
-    width = hopper_width(problem.key_size, problem.value_size)
-    if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma or width > 128:
+    width, _ = hopper_widths(problem.key_size, problem.value_size)
+    if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma:
         return
     if problem.keys <= 64 or problem.queries <= 32:
+        return
+    if width > 128:  # a thread's registers hold dK or dV, but not both
+        if _WIDE_BYTES + 4 * 2 * 64 * problem.row_words + _RESERVED_BYTES <= gpu.shared_bytes:
+            yield BackwardPlan("hopper", Tiling(64, 64, 8, 2), None)
         return
     rows = 64 * 128 // width
     staged = (2, 1, 0) if problem.staged_itemsize else (0,)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...cost.backward import BackwardPlan, Tiling, hopper_width
+from ...cost.backward import BackwardPlan, Tiling, hopper_widths
 from ...cost.gpus import Gpu
 from ...cost.problem import ceil_div, power_of_two
 from ...ir.scores import matrix_load
@@ -47,7 +47,7 @@ def prepare(like: Backward, plan: BackwardPlan, gpu: Gpu) -> Callable[[Backward]
     scheduler = Scheduler(forward) if is_worth_a_schedule(forward) else None
     grid = row_grid(like)
     rows = math.prod(forward.q.shape[:3]) * grid[2]
-    width = hopper_width(forward.k.shape[4], forward.v.shape[4]) if hopper else power_of_two(forward.v.shape[4])
+    width = hopper_widths(forward.k.shape[4], forward.v.shape[4])[0] if hopper else power_of_two(forward.v.shape[4])
     tile_rows = min(64, _ROW_ELEMENTS // width)
     prepare_rows = Launcher(fuseattn_backward_rows, rows // tile_rows)
     adds = like.d_q is not None and not plan.by_query

@@ -97,7 +97,7 @@ def fuseattn_backward_learned(
     queries, keys = row * tiles.rows + within, column * tiles.keys + tl.arange(0, tiles.keys)[None, :]
     total = tl.zeros([tiles.rows, tiles.keys], tl.float32)
     loaded = site.source(own, queries, keys, captured) if tiles.line == "matrix" or tiles.line == "distance" else total
-    for step in range(split * share, tl.minimum(split * share + share, steps)):
+    for step in tl.range(split * share, tl.minimum(split * share + share, steps), num_stages=tiles.stages):
         n = tl.cast(step, tl.int32)
         other = _owner(n // length, ignored)
         at = (own[0] + other[0], own[1] + other[1], own[2] + other[2])

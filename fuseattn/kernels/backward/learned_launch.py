@@ -34,6 +34,7 @@ class _Tiles(Heads):
     rows: int
     keys: int
     line: str
+    stages: int
 
 
 def prepare_learned(like: Backward, setting: Setting, gpu: Gpu) -> list[Stage]:
@@ -76,7 +77,7 @@ class _Load:
         steps = math.prod(self._ignored) * max(1, rows * columns // self._lines)
         wanted = _PROGRAMS_EACH * gpu.multiprocessors // (self._lines * math.prod(self._owners))
         self._splits = max(1, min(wanted, steps // 4))
-        tiles = _Tiles(*head_constants(like), tiling.owned, tiling.step, line)  # type: ignore[call-arg]
+        tiles = _Tiles(*head_constants(like), tiling.owned, tiling.step, line, tiling.stages)  # type: ignore[call-arg]
         self._fixed = gradient_functions(like.forward.spec, setting, load), constants(tiles)
         self._launchers: dict[int, Launcher] = {}
         self.can_write = self._view is not None and self._splits == 1 and line in ("matrix", *load.reads)

@@ -1,4 +1,4 @@
-"""Warp-specialised gradients on a persistent grid: one warp loads, and two warpgroups of 64 keys each compute."""
+"""Warp-specialised gradients on a persistent grid: one warp loads, and two warpgroups compute."""
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ def fuseattn_hopper_backward(
     tiles: gl.constexpr,
 ) -> None:
     """The tensors are TMA descriptors. `sums` is None where dQ is not added here, and `staged` where nothing is."""
-    key_ring = channel((k, v), tiles.key_stages, 2 * ROWS, 2)
+    key_ring = channel((k, v), tiles.key_stages, tiles.owned, 2)
     step_ring = channel((q, d_out), tiles.stages, tiles.step, 2)
     count: gl.constexpr = tiles.stages * vector_word(site, site.query_vector_count)
     rings = (key_ring, step_ring, gl.allocate_shared_memory(gl.float32, [count, tiles.step], words.layout))
@@ -39,10 +39,13 @@ def fuseattn_hopper_backward(
     if staged is not None:
         read += (staged,)
         rings += (channel((staged,), tiles.staged_stages * 2, tiles.step, 1),)
-    written = (d_k, d_v, gl.allocate_shared_memory(gl.float32, [2, 16, 256], gl.NVMMASharedLayout(0, 32, 2)))
-    if sums is not None:
-        exchanged = gl.allocate_shared_memory(q.dtype, [2, 2 * ROWS, tiles.step], gl.NVMMASharedLayout(128, 16, 2))
-        written += (sums, exchanged, barriers(2, 1))
+    staging = gl.allocate_shared_memory(
+        gl.float32, [2, 16 if tiles.adds_by_tma else 8, 256], gl.NVMMASharedLayout(0, 32, 2)
+    )
+    written = (d_k, d_v, staging)
+    if sums is not None or tiles.owned == ROWS:
+        exchanged = gl.allocate_shared_memory(q.dtype, [2, tiles.owned, tiles.step], gl.NVMMASharedLayout(128, 16, 2))
+        written += (claimed if sums is None else sums, exchanged, barriers(2, 1))
     mail = mailboxes(1)
     computing = (rings, mail, written, grid)
     fence_async_shared()
@@ -53,7 +56,7 @@ def fuseattn_hopper_backward(
             (load, ((read, rings, mail, claimed, grid, order), captured, schedule, site, tiles)),
         ],
         [4, 1],
-        [tiles.registers, tiles.loader_registers],
+        [240, 24],
     )
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from ....cost.backward import BackwardPlan, hopper_width
+from ....cost.backward import BackwardPlan, hopper_widths
 from ....cost.gpus import Gpu
 from ....cost.problem import ceil_div
 from ....ir.masks import find_mask
@@ -24,20 +24,17 @@ from .kernel import fuseattn_backward_narrow, fuseattn_hopper_backward
 
 _WARPGROUP_KEYS = 64
 _SQUARE = (16, 256)  # 64 queries by 64 features of the sums
-TUNE = {"overlaps": True, "queries_last": False, "registers": 240, "part": 128}
+TUNE = {"red": False, "rounds": 1.0}
 
 
 @dataclass(frozen=True)
 class Tiles(Walks):
-    width: int
     stages: int
     key_stages: int
     staged_stages: int
     adds_queries: bool
+    adds_by_tma: bool
     batch_innermost: bool
-    queries_last: bool
-    registers: int
-    loader_registers: int
 
 
 def _flat(tensor: Tensor, block: tuple[int, ...]) -> Any:
@@ -51,34 +48,37 @@ def _order(like: Backward, plan: BackwardPlan, width: int, gpu: Gpu) -> tuple[in
     key_tiles = ceil_div(like.forward.k.shape[3], plan.by_key.owned)
     together = 1
     if "query" in find_mask(like.forward.spec.score).keep.reads:
-        # Enough for two rounds of long items, and more if their queries and sums stay in the cache.
+        # Enough for one round of items, and more if their queries and sums stay in the cache.
         cached = gpu.l2_bytes * 2 // 5 // (8 * group * queries * width)
-        together = min(batch * heads, max(cached, ceil_div(2 * gpu.multiprocessors, key_tiles * plan.splits)))
+        together = min(
+            batch * heads, max(cached, round(TUNE["rounds"] * gpu.multiprocessors / (key_tiles * plan.splits)), 1)
+        )
     return batch * heads * key_tiles * plan.splits, batch, plan.splits, key_tiles, batch * heads - together, together
 
 
 def prepare_keys(like: Backward, plan: BackwardPlan, gpu: Gpu, site: Any) -> Stage:
     forward, rows = like.forward, plan.by_key.step
     assert like.d_k is not None
-    width = hopper_width(forward.k.shape[4], forward.v.shape[4])
+    width, value_width = hopper_widths(forward.k.shape[4], forward.v.shape[4])
     adds = like.d_q is not None and not plan.by_query
-    tiles = Tiles(  # type: ignore[call-arg]
-        *walk_constants(like, plan, plan.by_key),
-        width,
-        plan.by_key.stages,
-        plan.key_stages,
-        plan.staged_stages,
-        adds,
-        batch_shares_a_matrix(forward.spec),
-        TUNE["queries_last"],
-        TUNE["registers"],
-        504 - 2 * TUNE["registers"],
+    walks = replace(Walks(*walk_constants(like, plan, plan.by_key)), key_width=width, value_width=value_width)
+    tiles = Tiles(
+        **vars(walks),
+        stages=plan.by_key.stages,
+        key_stages=plan.key_stages,
+        staged_stages=plan.staged_stages,
+        adds_queries=adds,
+        adds_by_tma=adds and width <= 128 and not TUNE["red"],
+        batch_innermost=batch_shares_a_matrix(forward.spec),
     )
-    q, d_out = (Descriptors(tensor, rows, [width]) for tensor in (forward.q, like.d_out))
-    k, v = (Descriptors(tensor, plan.by_key.owned, [width]) for tensor in (forward.k, forward.v))
+    q, d_out = Descriptors(forward.q, rows, [width]), Descriptors(like.d_out, rows, [value_width])
+    k, v = Descriptors(forward.k, tiles.owned, [width]), Descriptors(forward.v, tiles.owned, [value_width])
     staged = Descriptors(staged_matrices(forward), rows, [_WARPGROUP_KEYS]) if plan.staged_stages else None
-    columns = width if plan.splits == 1 else 64
-    d_k, d_v = (Descriptors(target, _WARPGROUP_KEYS, [columns]) for target in _targets(like, plan))
+    row_bytes = 256 if tiles.adds_by_tma else 128
+    d_k, d_v = (
+        Descriptors(target, _WARPGROUP_KEYS, [min(width, row_bytes // target.element_size())])
+        for target in _targets(like, plan)
+    )
     grid, order = row_grid(like), _order(like, plan, width, gpu)
     kernel = Launcher(fuseattn_hopper_backward, min(order[0], gpu.multiprocessors), num_warps=4, maxnreg=168)
     narrow = Launcher(fuseattn_backward_narrow, math.prod(forward.q.shape[:3]) * grid[2] * width // math.prod(_SQUARE))
@@ -90,7 +90,7 @@ def prepare_keys(like: Backward, plan: BackwardPlan, gpu: Gpu, site: Any) -> Sta
             *(describe(t)[0] for describe, t in ((q, forward.q), (k, forward.k), (v, forward.v), (d_out, call.d_out))),
             _flat(prepared.words, (rows,)),
             staged(staged_matrices(forward))[0] if staged else None,
-            None if prepared.sums is None else _flat(prepared.sums, _SQUARE),
+            _flat(prepared.sums, _SQUARE) if tiles.adds_by_tma else prepared.sums,
             d_k(targets[0])[0],
             d_v(targets[1])[0],
             prepared.claimed,

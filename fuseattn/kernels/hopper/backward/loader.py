@@ -24,7 +24,7 @@ def _item(position: gl.tensor, work: gl.tuple, tiles: gl.constexpr) -> gl.tuple:
     first_owner = gl.minimum(position // key_tiles, single_heads)
     within = position - first_owner * key_tiles
     size = gl.where(first_owner == single_heads, last_heads, 1)
-    owner, key = first_owner + within % size, within // size * (2 * ROWS)
+    owner, key = first_owner + within % size, within // size * tiles.owned
     at = (owner % batches, owner // batches) if tiles.batch_innermost else (owner // grid[0], owner % grid[0])
     at += (split // tiles.query_splits * tiles.heads,)
     walk = plan_walk(at, key, (captured[1], captured[0]), schedule, tiles)
@@ -46,7 +46,7 @@ def _fetch_pair(
     """Returns the barrier, which waits for more bytes too."""
     slot = slot_of(count, ring[1].shape[0])
     filled = ring[1].index(slot)
-    mbarrier.expect(filled, 2 * descriptors[0].block_type.nbytes + MORE_BYTES)
+    mbarrier.expect(filled, descriptors[0].block_type.nbytes + descriptors[1].block_type.nbytes + MORE_BYTES)
     for n in gl.static_range(2):
         tma.async_copy_global_to_shared(descriptors[n], corner + (0,), filled, ring[0][n].index(slot))
     return filled

@@ -1,7 +1,9 @@
-"""A program's part of dQ. The warpgroups swap their tiles of dS through shared memory, and each takes half.
+"""A program's part of dQ. The gradients of the scores pass through shared memory, and each warpgroup takes half.
 
-They write in strict turns, so one computes weights while the other has the tensor cores. The first warpgroup is thus
-half a step ahead, and multiplies the tiles of its previous step.
+They write there in strict turns, so one computes weights while the other has the tensor cores. The first warpgroup is
+thus half a step ahead, and multiplies the tiles of its previous step.
+
+`written` is (dK, dV, buffers to store from, the sums, two buffers to exchange, a barrier for each warpgroup).
 """
 
 from ..gluon import barrier, fence_async_shared, gl, jit, mbarrier, tma, tma_add, warpgroup_mma
@@ -15,11 +17,7 @@ def await_turn(written: gl.tuple, count: gl.tensor, W: gl.constexpr) -> None:
 
 
 @jit
-def share(parts: gl.tuple, written: gl.tuple, count: gl.tensor, W: gl.constexpr) -> None:
-    await_turn(written, count, W)
-    buffer = written[4].index(count & 1).slice(W * ROWS, ROWS)
-    for n in gl.static_range(len(parts)):
-        buffer.slice(n * parts[n].shape[1], parts[n].shape[1], dim=1).store(parts[n])
+def end_turn(written: gl.tuple, W: gl.constexpr) -> None:
     fence_async_shared()
     barrier()
     mbarrier.arrive(written[5].index(W))
@@ -29,28 +27,40 @@ def share(parts: gl.tuple, written: gl.tuple, count: gl.tensor, W: gl.constexpr)
 def start_queries(
     k: gl.shared_memory_descriptor, written: gl.tuple, count: gl.tensor, W: gl.constexpr
 ) -> gl.base_value:
+    """Half of the features, or where those are too few, half of the queries."""
     d_dots = written[4].index(disguised((count + (W - 1)) & 1, count))
     if k.shape[1] > ROWS:
-        k = k.slice(W * ROWS, ROWS, dim=1)
+        k = k.slice(W * k.shape[1] // 2, k.shape[1] // 2, dim=1)
     else:
         d_dots = d_dots.slice(W * ROWS, ROWS, dim=1)
-    return warpgroup_mma(d_dots.permute([1, 0]), k, zeros(ROWS), use_acc=False, is_async=True)
+    return warpgroup_mma(d_dots.permute([1, 0]), k, zeros(k.shape[1]), use_acc=False, is_async=True)
 
 
 @jit
-def square_of(place: gl.tuple, grid: gl.tuple, tiles: gl.constexpr, W: gl.constexpr) -> gl.tensor:
-    """The number of a step's square in the sums."""
+def block_of(place: gl.tuple, grid: gl.tuple, tiles: gl.constexpr, W: gl.constexpr) -> gl.tensor:
+    """The number of the block of the sums that a warpgroup adds to for this step."""
     owner = (place[0] * grid[0] + place[1]) * grid[1] + place[2]
     return (owner * (grid[2] // tiles.step) + place[3] // tiles.step) * 2 + W
 
 
 @jit
-def add_queries(d_q: gl.tensor, written: gl.tuple, square: gl.tensor, W: gl.constexpr) -> None:
-    """In the order of the registers, so that each thread stores 16 bytes at once. A square of -1 is dropped."""
-    buffer = written[2].index(W)
-    tma.store_wait(0)
-    buffer.store(d_q.reshape([4, 2, 8, 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([16, 256]))
-    fence_async_shared()
-    barrier()
-    if square >= 0:
-        tma_add(written[3], [square * 16, 0], buffer)
+def add_queries(d_q: gl.tensor, written: gl.tuple, block: gl.tensor, tiles: gl.constexpr, W: gl.constexpr) -> None:
+    """In the order of the registers, so that each thread gives 16 bytes at once. A block of -1 is dropped."""
+    ordered = d_q.reshape([4, 2, 8, d_q.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5])
+    if tiles.adds_by_tma:
+        buffer = written[2].index(W)
+        tma.store_wait(0)
+        buffer.store(ordered.reshape([16, 256]))
+        fence_async_shared()
+        barrier()
+        if block >= 0:
+            tma_add(written[3], [block * 16, 0], buffer)
+    elif block >= 0:
+        layout: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+        size: gl.constexpr = d_q.numel
+        amounts = gl.convert_layout(ordered.reshape([size]), layout, assert_trivial=True)
+        pointers = written[3] + block.to(gl.int64) * size + gl.arange(0, size, layout)
+        code: gl.constexpr = "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11}; // $0 $1 $2 $3"
+        gl.inline_asm_elementwise(
+            code, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [pointers.to(gl.int64), amounts], gl.int32, False, 4
+        )
