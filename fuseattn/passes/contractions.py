@@ -10,7 +10,7 @@ from .lift import can_follow
 from .normalisers import MATMULS, SOFTMAXES, is_reduction, reduced_axis
 from .pointwise import Unsupported
 from .sizes import Sizes
-from .trace import Size, Trace, Value
+from .trace import BOUNDARY, Size, Trace, Value
 from .views import broadcast, moves_data, replaced
 
 _OTHER_PRODUCTS = ("addmm", "convolution", "_scaled_mm", "_grouped_mm")
@@ -74,6 +74,7 @@ class Candidate:
     second: Contraction
     side: int  # of the weights
     normalisers: list[Value]
+    crosses: bool = False  # whether to follow its masks and biases through the boundaries of subgraphs
 
     @property
     def weights(self) -> Value:
@@ -115,7 +116,7 @@ def nearby(start: list[Value], neighbours: Callable[[Value], Iterable[Value]], s
 
 def _keeps_weights(value: Value, source: Value, sizes: Sizes) -> bool:
     """Whether a value still holds the weights, so that a matmul of it is worth a match or a refusal."""
-    if is_reduction(value) or value.name in (*_OTHER_PRODUCTS, *_SELECTIONS, "subgraph boundary"):
+    if is_reduction(value) or value.name in (*_OTHER_PRODUCTS, *_SELECTIONS, BOUNDARY):
         return False
     if moves_data(value):
         return True

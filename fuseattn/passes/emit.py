@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
-from . import dropout
+from . import dropout, subgraphs
 from . import torch_private as private
 from .index import Variable
 from .operands import View
 from .refusal import Refusal
 from .sizes import Sizes, product
 from .torch_private import pytree
-from .trace import Size, Step, Trace, Value, size_of
+from .trace import Size, Step, Subgraph, Trace, Value, size_of
 
 aten = torch.ops.aten
 Groups = Sequence[Sequence[Variable]]
@@ -42,6 +44,8 @@ class Emitter:
         self.known: dict[Value, fx.Node] = {}
         self._emitted_sizes: dict[Size, Any] = {}
         self.added: list[fx.Node] = []
+        self._undo: subgraphs.Undo = []
+        self._subgraph = trace.subgraphs.get(self.graph)
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         with self.graph.inserting_after(self._last):
@@ -53,23 +57,78 @@ class Emitter:
             {key: self.end.node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in self.end.node.meta}
         )
         self.added.append(node)
+        self._undo.append(lambda: self.graph.erase_node(node))
         return node
 
     def undo(self) -> None:
-        for node in reversed(self.added):
-            self.graph.erase_node(node)
+        for revert in reversed(self._undo):
+            revert()
+
+    def _before(self, step: Step) -> Emitter:
+        """An emitter for another graph, whose nodes count as this one's."""
+        end = replace(step, node=step.node.prev, number=step.number - 1)
+        other = Emitter(self._trace, self._sizes, end, (), self._moved, self.trains)
+        other.added, other._undo = self.added, self._undo
+        return other
+
+    @functools.cached_property
+    def _caller(self) -> Emitter:
+        assert self._subgraph is not None
+        if self.trains and not self._subgraph.call.grad_enabled:
+            raise Refusal("its subgraph is called with gradients off", "turn them on outside it")
+        return self._before(self._subgraph.call)
+
+    def _is_from_outside(self, value: Value) -> bool:
+        return self._subgraph is not None and value.position not in self._subgraph.positions
+
+    def _callee_of(self, value: Value) -> Subgraph | None:
+        """The subgraph that this graph calls and within which the value was made."""
+        called = (one for one in self._trace.subgraphs.values() if one.call.node.graph is self.graph)
+        return next((one for one in called if value.position in one.positions), None)
+
+    def _at_end_of(self, callee: Subgraph) -> Emitter:
+        return self._before(self._trace.steps[callee.graph.output_node()])
+
+    def outermost(self, values: Collection[Value]) -> Emitter:
+        """For the outermost graph that has all these values by the time that it calls this one."""
+        hoists = self._subgraph is not None and all(map(self._is_from_outside, values))
+        return self._caller.outermost(values) if hoists else self
+
+    def beside(self, value: Value) -> Emitter:
+        """For the graph that made the value."""
+        if self._is_from_outside(value):
+            return self._caller.beside(value)
+        callee = self._callee_of(value)
+        return self._at_end_of(callee).beside(value) if callee else self
+
+    def passed_in(self, node: fx.Node) -> fx.Node:
+        """A node of this graph, or of one around it."""
+        if node.graph is self.graph:
+            return node
+        assert self._subgraph is not None
+        return subgraphs.pass_in(self._subgraph, self._caller.passed_in(node), self._undo)
+
+    def _from_another_graph(self, value: Value) -> fx.Node | None:
+        if self._is_from_outside(value):
+            return self.passed_in(self._caller._lasting(value))
+        if callee := self._callee_of(value):
+            node = self._at_end_of(callee)._lasting(value)
+            return self.item(callee.call.node, subgraphs.pass_out(callee, node, self._undo))
+        return None
+
+    def _lasting(self, value: Value) -> fx.Node:
+        """Out of the reach of later writes, as a checkpoint reads its arguments again in the backward pass."""
+        if not any(step.number > self.end.number for step in value.memory.changes):
+            return self.value(value)
+        if value.fake.requires_grad and self.trains and not self.end.grad_enabled:
+            raise Refusal("a tensor that it learns is written to outside its subgraph", "use a new tensor", value)
+        return self.call(torch.ops.fuseattn.copy.default, self.value(value))
 
     def size(self, size: Size) -> Any:
         if isinstance(size, int):
             return size
         if size not in self._emitted_sizes:
-            sources = self._trace.symbols[self.graph]
-            if not size.free_symbols <= sources.keys():
-                raise Refusal("a symbolic size cannot be derived from the graph's inputs", "mark that size static")
-            symbols = {}
-            for symbol in sorted(size.free_symbols, key=str):
-                node, axis = sources[symbol]
-                symbols[symbol] = node if axis is None else self.call(aten.sym_size.int, node, axis)
+            symbols = {symbol: self._symbol(symbol) for symbol in sorted(size.free_symbols, key=str)}
             following = self._last.next
             with self.graph.inserting_before(following):
                 self._emitted_sizes[size] = private.emit_size(self.graph, size, symbols)
@@ -77,12 +136,20 @@ class Emitter:
                 self._last = self._adopt(self._last.next)
         return self._emitted_sizes[size]
 
+    def _symbol(self, symbol: sympy.Symbol) -> fx.Node:
+        node, axis = self._trace.symbols[self.graph].get(symbol, (None, None))
+        if node is not None:
+            return node if axis is None else self.call(aten.sym_size.int, node, axis)
+        if self._subgraph is None:
+            raise Refusal("a symbolic size cannot be derived from the graph's inputs", "mark that size static")
+        return self.passed_in(self._caller._symbol(symbol))
+
     def shape(self, sizes: Sequence[Size]) -> list[Any]:
         return [self.size(size) for size in sizes]
 
     def value(self, value: Value) -> fx.Node:
         if value not in self.known:
-            node = None if value in self._stale else self._existing(value)
+            node = None if value in self._stale else self._existing(value) or self._from_another_graph(value)
             if node is not None and value.fake.requires_grad and self.end.grad_enabled and not self.trains:
                 node = self.call(aten.detach.default, node)  # the site read it through a detach, or under no_grad
             self.known[value] = node or self._replayed(value)
@@ -106,9 +173,10 @@ class Emitter:
         writers = [step for step in value.memory.changes if since < step.number <= self.end.number]
         if not writers:
             return node
-        if writers[0].node.graph is not self.graph:
-            return None
-        with self.graph.inserting_before(writers[0].node):  # the site read it before this write
+        writer = writers[0].node
+        while writer.graph is not self.graph:
+            writer = self._trace.subgraphs[writer.graph].call.node
+        with self.graph.inserting_before(writer):  # the site read it before this write
             return self._adopt(self.graph.call_function(self._copier(value), (node,)))
 
     def _attribute(self, value: Value) -> fx.Node | None:

@@ -21,7 +21,7 @@ from .constants import uniform_number
 from .index import ZERO, Index, Indexer, Position, Variable, variables_in
 from .pointwise import Unsupported, converted, dtype_of
 from .torch_private import guard_scalar, has_hint
-from .trace import Size, Value, size_of
+from .trace import BOUNDARY, Size, Value, size_of
 from .views import broadcast, replaced
 
 _MAX_DEPTH = 80  # of the producers followed for a mask or bias, which keeps the recursion inside Python's limit
@@ -48,11 +48,15 @@ class Lifter:
         products: Collection[Value] = (),
         interior: Iterable[Value] = (),
         trains: bool = False,
+        crosses: bool = False,
     ) -> None:
-        """`products` are the matmuls that give dot products, and `interior` holds the values computed from them."""
+        """`products` are the matmuls that give dot products, and `interior` holds the values computed from them.
+
+        A lifter that `crosses` follows the other values into and out of subgraphs.
+        """
         self.indexer, self.key = indexer, key or ZERO
         self._rows, self._products, self.interior = set(rows), products, {*products, *interior}
-        self._trains = trains
+        self._trains, self._crosses = trains, crosses
         self.lifted: dict[tuple[Value, Index], Expr] = {}
         self.checks: list[RangeCheck] = []
         self.softmax_index: Index = ()  # where the scores were read for their normalisation
@@ -112,6 +116,8 @@ class Lifter:
             return node("product", DType.FLOAT32, value=(value, index), reads=["score", "key"])
         if source := views.source_of(self.indexer, value, index):
             return self.lift(*source)
+        if value.name == BOUNDARY and self._crosses and value not in self.interior:
+            return self.lift(value.inputs[0], index)
         if value.draws and value in self.interior:
             return dropout.lift(self, value, index)
         if value.name == "constant" and value.args:

@@ -16,7 +16,7 @@ from ..cost.roofline import Estimate
 from ..errors import warn_of_fallback
 from ..options import Options
 from ..report.sites import Site
-from . import locate
+from . import locate, subgraphs
 from . import torch_private as private
 from .absorb import with_epilogue, with_prologues
 from .contractions import Candidate, between, candidates, first_matmuls
@@ -31,6 +31,7 @@ from .trace import Step, Trace, Value
 from .traffic import Traffic
 
 _MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|attention|encoder_layer", re.IGNORECASE)
+_Spliced = tuple[Match, list[tuple[Choice, Estimate, Problem]]]
 
 
 def may_hold_attention(module: fx.GraphModule) -> bool:
@@ -45,6 +46,7 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, har
     if not may_hold_attention(module):
         return []
     try:
+        subgraphs.unshare(module, set())
         trace = probe(module, inputs)
         sizes = Sizes(trace.shape_env)
         run = _Rewrite(trace, sizes, Splicer(trace, sizes), Traffic(trace, sizes), options, hardware, set())
@@ -113,7 +115,7 @@ class _Rewrite:
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
         if any(private.is_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
-        found, plans = self._spliced(candidate, siblings)
+        found, plans = self._spliced_from_sources(candidate, siblings)
         following = locate.nodes_after(found.result.value.step.node)
         emitted = tuple(itertools.takewhile(lambda node: node not in self.trace.steps, following))
         absorbed = self.traffic.own_kernels(found.absorbed)
@@ -134,9 +136,14 @@ class _Rewrite:
             findings.append(Finding(site, fusion))
         return findings
 
-    def _spliced(
-        self, candidate: Candidate, siblings: list[Candidate]
-    ) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
+    def _spliced_from_sources(self, candidate: Candidate, siblings: list[Candidate]) -> _Spliced:
+        """With a mask from another graph followed to its sources, or failing that loaded as it arrives."""
+        if self.trace.subgraphs:
+            with contextlib.suppress(Refusal):
+                return self._spliced(replace(candidate, crosses=True), siblings)
+        return self._spliced(candidate, siblings)
+
+    def _spliced(self, candidate: Candidate, siblings: list[Candidate]) -> _Spliced:
         """With its neighbours if the graph allows that, and else without."""
         planner = Planner(self.sizes, self.options, self.hardware)
         plain = match(candidate, self.sizes, siblings)
@@ -146,7 +153,7 @@ class _Rewrite:
             widest = with_epilogue(plain, candidate, self.sizes, siblings, before, planner.pays)
             widest = with_prologues(widest, self.sizes, planner.pays)
 
-        def splice(found: Match) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
+        def splice(found: Match) -> _Spliced:
             plans = [planner.plan(attention) for attention in found.attentions]
             self.splicer.splice(found, [choice for choice, _, _ in plans])
             return found, plans

@@ -11,14 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from . import dropout
+from . import dropout, subgraphs
 from . import torch_private as private
 from .recorder import Recorder, tensors_in
 from .torch_private import pytree
-from .trace import Step, Trace, Value, size_of
+from .trace import BOUNDARY, Step, Subgraph, Trace, Value, size_of
 
-# Operators that only wrap a subgraph, with the position of that argument.
-_WRAPPERS = {"tag_activation_checkpoint": 0, "wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 _DESCRIPTIONS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size, torch.dtype, torch.device)
 
 
@@ -130,25 +128,25 @@ class _Probe(fx.Interpreter):
                 self._symbols.setdefault(symbol, (node, axis))
 
     def _result_of(self, node: fx.Node) -> Any:
+        if (at := subgraphs.position_of_subgraph(node)) is not None:
+            return self._descend(node, at)
         higher_order = isinstance(node.target, private.HigherOrderOperator)
-        if higher_order and node.target.__name__ in _WRAPPERS:  # type: ignore[union-attr]
-            return self._descend(node)
         example = node.meta.get("example_value", node.meta.get("val"))
         if higher_order or (node.meta.get("unbacked_bindings") and node.op != "placeholder"):
             return self._skip(node, example, may_write=higher_order)
         return super().run_node(node)
 
-    def _descend(self, node: fx.Node) -> Any:
-        """Values become opaque at a subgraph's boundary, so that a site lies within one graph."""
-        name = node.target.__name__  # type: ignore[union-attr]
+    def _descend(self, node: fx.Node, at: int) -> Any:
+        """Values are marked at a subgraph's boundary: a site lies within one graph, though its mask need not."""
         args = self.fetch_args_kwargs_from_env(node)[0]
-        at = _WRAPPERS[name]
-        step = self._recorder.step
+        step, graph, values = self._recorder.step, args[at].graph, self._recorder.values
 
         def body(*inputs: Any) -> Any:
+            start = len(values)
             inputs = pytree.tree_map_only(Tensor, self._sealed, inputs)
             results = _Probe(args[at], self._recorder, self._trace).run(*inputs)
             self._recorder.step = step
+            self._trace.subgraphs[graph] = Subgraph(graph, step, at + 1, range(start, len(values)))
             return pytree.tree_map_only(Tensor, self._sealed, results)
 
         step.pure = False
@@ -157,7 +155,7 @@ class _Probe(fx.Interpreter):
     def _sealed(self, tensor: Tensor) -> Tensor:
         inner: Value = self._recorder.current(tensor)
         alias = torch.ops.aten.alias.default(tensor)
-        self._recorder.opaque(alias, [inner], "subgraph boundary")
+        self._recorder.opaque(alias, [inner], BOUNDARY)
         return alias
 
     def _skip(self, node: fx.Node, example: Any, may_write: bool) -> Any:

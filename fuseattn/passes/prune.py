@@ -26,7 +26,7 @@ def needed_nodes(graph: fx.Graph, steps: Mapping[fx.Node, Step], origins: Mappin
     for node in reversed(graph.nodes):
         step = steps.get(node)
         has_effect = (not step.pure or not read.isdisjoint(step.writes)) if step else node.target is assert_async
-        if has_effect or not needed.isdisjoint(node.users):
+        if has_effect or node.op == "placeholder" or not needed.isdisjoint(node.users):
             needed.add(node)
             read.update(*map(memories, node.all_input_nodes))
     return needed

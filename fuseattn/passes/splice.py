@@ -13,7 +13,7 @@ from ..ir.build import rewrite
 from ..ir.expr import Expr, load, scalar
 from ..ir.masks import Mask, find_mask
 from ..ir.text import mask_text, spec_text
-from . import legality
+from . import legality, subgraphs
 from .axes import Slots
 from .emit import Emitter
 from .lift import RangeCheck
@@ -122,8 +122,11 @@ class Splicer:
 
     def erase_dead_code(self) -> None:
         origins = {new: old for old, new in self._moved.items()}
-        for graph in {end.node.graph for end in self._ends}:
-            prune(graph, needed_nodes(graph, self._trace.steps, origins), self._idle[graph])
+        narrowed = True
+        while narrowed:
+            for graph, idle in self._idle.items():
+                prune(graph, needed_nodes(graph, self._trace.steps, origins), idle)
+            narrowed = any([subgraphs.drop_unread(subgraph) for subgraph in self._trace.subgraphs.values()])
 
 
 def _may_be_overwritten(match: Match) -> bool:
@@ -135,16 +138,16 @@ def _may_be_overwritten(match: Match) -> bool:
 def _emit_call(
     emit: Emitter, attention: Attention, choice: Choice, shared: dict[Hashable, fx.Node], exposed: bool
 ) -> fx.Node:
-    def once(key: Hashable, make: Callable[[], fx.Node]) -> fx.Node:
+    def once(where: Emitter, key: Hashable, make: Callable[[Emitter], fx.Node]) -> fx.Node:
         # Inductor does not merge identical calls of a custom operator.
-        if (emit.graph, key) not in shared:
-            shared[emit.graph, key] = make()
-        return shared[emit.graph, key]
+        if (where.graph, key) not in shared:
+            shared[where.graph, key] = make(where)
+        return shared[where.graph, key]
 
     axes, device = attention.axes, attention.device
     operands = [_emit_operand(emit, attention, which) for which in range(3)]
     for check in attention.checks:
-        once(check, functools.partial(_emit_check, emit, check))
+        once(emit.beside(check.indices), check, functools.partial(_emit_check, check=check))
     arguments = (
         *operands,
         *_captured(emit, attention.slots, device),
@@ -160,17 +163,18 @@ def _emit_call(
     sizes = tuple(axes.size(name) if name in read else 1 for name in ("batch", "head", "group", "query", "key"))
     tile = list(choice.schedule_tile)
     schedule = once(
+        emit.outermost(slots.tensors),
         (mask, tuple(map(Value.recipe, slots.tensors)), tuple(slots.scalars), sizes, choice.schedule_tile),
-        lambda: emit.call(
+        lambda outer: outer.call(
             torch.ops.fuseattn.tile_schedule.default,
-            *_captured(emit, slots, device),
+            *_captured(outer, slots, device),
             mask_text(mask),
-            emit.shape(sizes),
+            outer.shape(sizes),
             tile,
             device,
         ),
     )
-    return attend(*arguments, schedule, tile)
+    return attend(*arguments, emit.passed_in(schedule), tile)
 
 
 def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from .torch_private import OpOverload, ShapeEnv, has_hooks, named_arguments, pytree, symbolic_expression
 
 Size: TypeAlias = int | sympy.Expr
+BOUNDARY = "subgraph boundary"  # the name of a value that is its input, on the other side
 # These take only the shape, type or device of their first argument.
 _SHAPE_READERS = frozenset(
     ["zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"]
@@ -150,6 +151,16 @@ class Window:
     cuts: tuple[Value, ...]  # the slices and selections that lead to it, from the whole tensor on
 
 
+@dataclass(frozen=True)
+class Subgraph:
+    """The run of a graph that an operator wraps."""
+
+    graph: fx.Graph
+    call: Step
+    first_argument: int  # the position, among the call's arguments, of the first that the graph takes
+    positions: range  # of the values made inside
+
+
 @dataclass
 class Trace:
     values: list[Value]
@@ -159,6 +170,7 @@ class Trace:
     symbols: dict[fx.Graph, dict[sympy.Symbol, tuple[fx.Node, int | None]]] = field(default_factory=dict)
     attributes: dict[tuple[fx.Graph, Value], str] = field(default_factory=dict)  # the paths of parameters and buffers
     written_inputs: list[int] = field(default_factory=list)
+    subgraphs: dict[fx.Graph, Subgraph] = field(default_factory=dict)  # each comes before those that contain it
 
     @functools.cached_property
     def dataflow(self) -> nx.DiGraph:
