@@ -218,7 +218,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize(("name", "reentrant"), [("LlamaModel", False), ("BertModel", True), ("T5EncoderModel", False)])
-def test_transformers(name, reentrant):
+def test_transformers(name, reentrant, monkeypatch):
+    # Where the `kernels` package is installed, Llama's attention sets a context variable.
+    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     kind = getattr(pytest.importorskip("transformers"), name)
     model = kind(kind.config_class(**SMALL, **MODELS[name], attn_implementation="eager")).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})

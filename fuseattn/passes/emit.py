@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -122,7 +122,7 @@ class Emitter:
             return self.value(value)
         if value.fake.requires_grad and self.trains and not self.end.grad_enabled:
             raise Refusal("a tensor that it learns is written to outside its subgraph", "use a new tensor", value)
-        return self.call(torch.ops.fuseattn.copy.default, self.value(value))
+        return self.call(self._copier(value, lasting=True), self.value(value))
 
     def size(self, size: Size) -> Any:
         if isinstance(size, int):
@@ -155,13 +155,18 @@ class Emitter:
             self.known[value] = node or self._replayed(value)
         return self.known[value]
 
-    def saved(self, value: Value) -> fx.Node:
+    def saved(self, value: Value, unwrap: Callable[..., Any] | None = None) -> fx.Node:
         """For the operator, which in training must find it unchanged in the backward pass."""
         overwritten = self.trains and any(step.number > self.end.number for step in value.memory.changes)
-        return self.call(self._copier(value), self.value(value)) if overwritten else self.value(value)
+        node = self.call(self._copier(value), self.value(value)) if overwritten else self.value(value)
+        return self.call(unwrap, node) if unwrap else node
 
-    def _copier(self, value: Value) -> Any:
-        return torch.ops.fuseattn.copy.default if self.trains and value.memory.external else aten.clone.default
+    def _copier(self, value: Value, lasting: bool = False) -> Any:
+        if not lasting and not (self.trains and value.memory.external):
+            return aten.clone.default
+        if private.is_subclass(value.fake):
+            raise Refusal("a DTensor that it reads is written to later", "use a new tensor", value)
+        return torch.ops.fuseattn.copy.default
 
     def _existing(self, value: Value) -> fx.Node | None:
         homes = [(node, since) for node, since in value.homes if node.graph is self.graph and since <= self.end.number]
@@ -238,9 +243,10 @@ class Emitter:
             return self.size(size_of(argument))
         return private.guard_scalar(argument) if isinstance(argument, (torch.SymFloat, torch.SymBool)) else argument
 
-    def arranged(self, view: View, groups: Groups, dtype: torch.dtype, expand: Collection[int] = ()) -> fx.Node:
+    def arranged(
+        self, node: fx.Node, view: View, groups: Groups, dtype: torch.dtype, expand: Collection[int]
+    ) -> fx.Node:
         """The view with one axis for each group. An axis that it ignores has size one, unless it is in `expand`."""
-        node = self.saved(view.value)
         for dim, (axis, size) in enumerate(zip(view.axes, view.value.shape, strict=True)):
             count = product(variable.size for variable in axis.variables)
             if not self._sizes.equal(count, size):
@@ -265,7 +271,8 @@ class Emitter:
             for axis in reversed(unread):
                 node = self.call(aten.select.int, node, axis, 0)
         node = self._reordered(node, [variable for variable in given if variable in view.variables], view.variables)
-        return self.call(aten.reshape.default, node, self.shape(view.value.shape))
+        shape = [product(variable.size for variable in axis.variables) for axis in view.axes]
+        return self.call(aten.reshape.default, node, self.shape(shape))
 
     def _reordered(self, node: fx.Node, given: Sequence[Variable], wanted: Sequence[Variable]) -> fx.Node:
         if list(given) == list(wanted):

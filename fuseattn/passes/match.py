@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,7 +14,7 @@ from ..ir.dtypes import FROM_TORCH, DType
 from ..ir.expr import WEIGHTED, Expr, const, find, walk
 from ..ir.spec import MAX_HEAD_SIZE, MAX_NODES, Spec
 from . import legality, normalisers, refusal
-from .axes import Axes, Lowering, Slots, split_batch
+from .axes import Axes, Slots, split_batch
 from .contractions import Candidate, as_contraction, between, first_matmuls
 from .index import Indexer, Restart, Variable, variables_in, variables_of
 from .lift import Lifter, RangeCheck
@@ -22,6 +22,7 @@ from .neighbours import Epilogue, lift_epilogue
 from .operands import Operand, View, find_operand, view_of
 from .pointwise import Unsupported
 from .refusal import NotAttention, Refusal
+from .sharding import ShardedLowering, Sharding, common, sharding_of
 from .sizes import Sizes
 from .tail import arithmetic_in, tail_of
 from .trace import Value
@@ -43,6 +44,7 @@ class Attention:
     checks: tuple[RangeCheck, ...]
     indexer: Indexer
     trains: bool
+    sharding: Sharding  # the axes and views are those of this rank's part
 
     @property
     def device(self) -> torch.device:
@@ -165,7 +167,8 @@ class _Attempt:
         followed = {value for (value, _), expr in lifted if expr.op != "load" or expr.value is not value}
         stepped_over = (value for a in attentions for operand in a.operands for value in operand.bypassed)
         absorbed = self.side_values.union(self.tail, stepped_over) - region
-        return Match(tuple(attentions), self._result, frozenset(region), absorbed.union(followed - region), absorbed)
+        result = common(attention.sharding for attention in attentions).result(self._result)
+        return Match(tuple(attentions), result, frozenset(region), absorbed.union(followed - region), absorbed)
 
     def _product_of(self, score: Expr) -> Expr:
         """Among the matmuls that a score reads, the one of queries and keys."""
@@ -215,7 +218,8 @@ class _Attempt:
             if not self.sizes.assume_at_most(axes.size(name), MAX_HEAD_SIZE):
                 raise refusal.head_too_large(self.sizes.example(axes.size(name)))
 
-        lower = Lowering(self.sizes, axes)
+        sharding = sharding_of(self.indexer, axes, (q.view, k.view, v.view), (term, factor, *statistics.values()))
+        lower = ShardedLowering(self.sizes, axes, sharding, self.indexer)
         resolve = functools.partial(normalisers.over_statistics, score=score)
         rows = [resolve(expr) for expr in (factor, *statistics.values())]
         scaled = substitute(score, {product: apply("mul", product, q.scale * k.scale)})
@@ -241,8 +245,10 @@ class _Attempt:
             v_dtype = torch.promote_types(v_dtype, self.candidate.weights.dtype)
         checks = tuple(dict.fromkeys(self.lifter.checks))
         dtypes = (qk_dtype, qk_dtype, v_dtype)
+        q, k, v = (replace(operand, view=sharding.operand(operand.view)) for operand in (q, k, v))
+        axes, outputs = sharding.axes(axes), tuple(map(sharding.result, statistics))
         return Attention(
-            spec, axes, (q, k, v), dtypes, lower.slots, tuple(statistics), checks, self.indexer, self.trains
+            spec, axes, (q, k, v), dtypes, lower.slots, outputs, checks, self.indexer, self.trains, sharding
         )
 
     def _epilogue(self, features: list[Variable]) -> Epilogue:

@@ -10,6 +10,7 @@ from ..ir.build import is_moderate
 from . import refusal
 from .index import Index, Indexer, Variable, variables_in
 from .lift import GATHERS, Lifter
+from .placements import is_read_by_shards
 from .pointwise import Unsupported
 from .trace import Size, Value
 from .views import broadcast, source_of
@@ -78,18 +79,22 @@ def find_operand(indexer: Indexer, value: Value, index: Index, features: list[Va
         raise refusal.unsupported_dtype(value)
     state = Operand(View(value, ()), value.dtype, 1.0, ())
     found: list[Operand] = []
+    scattered: set[Value] = set()  # DTensors of which a rank would need more than its own shard
     for _ in range(_MAX_STEPS):
         if view := view_of(indexer, state.view.value, index):
             found.append(replace(state, view=view))
+            if not is_read_by_shards(indexer, view.value, index):
+                scattered.add(view.value)
         if (earlier := _step_back(indexer, state, index)) is None:
             break
         state, index = earlier
     if not found:
         raise refusal.irregular_layout()
 
-    def cost(operand: Operand) -> tuple[int, bool, int]:
+    def cost(operand: Operand) -> tuple[bool, int, bool, int]:
         adjacent = not features or operand.view.strides.get(features[-1]) == 1
-        return indexer.sizes.count(v.size for v in operand.view.variables), not adjacent, -len(operand.bypassed)
+        elements = indexer.sizes.count(v.size for v in operand.view.variables)
+        return operand.view.value in scattered, elements, not adjacent, -len(operand.bypassed)
 
     return min(found, key=cost)
 

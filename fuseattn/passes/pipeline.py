@@ -22,6 +22,7 @@ from .absorb import with_epilogue, with_prologues
 from .contractions import Candidate, between, candidates, first_matmuls
 from .findings import Finding, Fusion
 from .match import Match, match
+from .placements import distributed
 from .planning import Hardware, Planner
 from .probe import probe
 from .refusal import NotAttention, Refusal
@@ -113,8 +114,8 @@ class _Rewrite:
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]
         if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
-        if any(private.is_subclass(operand.fake) for operand in candidate.second.operands):
-            raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
+        if any(private.is_subclass(x.fake) and distributed(x) is None for x in candidate.second.operands):
+            raise Refusal("its tensors are of a subclass", "run the attention on plain tensors or DTensors")
         found, plans = self._spliced_from_sources(candidate, siblings)
         following = locate.nodes_after(found.result.value.step.node)
         emitted = tuple(itertools.takewhile(lambda node: node not in self.trace.steps, following))
@@ -148,7 +149,8 @@ class _Rewrite:
         planner = Planner(self.sizes, self.options, self.hardware)
         plain = match(candidate, self.sizes, siblings)
         widest = plain
-        if not plain.trains:  # the backward pass reads the operands and the result as the matmuls see them
+        # The backward pass reads the operands and the result as the matmuls see them, and so does sharding.
+        if not plain.trains and plain.attentions[0].sharding.mesh is None:
             before = self.next_step.get(candidate.second.result)
             widest = with_epilogue(plain, candidate, self.sizes, siblings, before, planner.pays)
             widest = with_prologues(widest, self.sizes, planner.pays)

@@ -31,6 +31,7 @@ class Recorder(private.TorchDispatchMode):
         self._memories: dict[int, Memory] = {}
         self._held: dict[int, tuple[Value, int]] = {}  # by a tensor's id: its value, and the writes that this reflects
         self._first: dict[int, Value] = {}
+        self._wrappers: dict[int, Tensor] = {}  # by the id of its local tensor, which for a plain one is itself
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -68,6 +69,7 @@ class Recorder(private.TorchDispatchMode):
         memory.values.append(value)
         self._held[id(tensor)] = value, len(memory.writes)
         self._first.setdefault(id(tensor), value)
+        self._wrappers.setdefault(id(private.local_tensor(tensor)), tensor)
         return value
 
     def memory_of(self, tensor: Tensor) -> Memory:
@@ -96,7 +98,8 @@ class Recorder(private.TorchDispatchMode):
     def current(self, tensor: Tensor) -> Value:
         """What a tensor holds now, after any writes through its aliases."""
         if id(tensor) not in self._held:
-            aliases = list(self.memory_of(tensor).values)
+            same = self._wrappers.get(id(private.local_tensor(tensor)))  # no operator links a DTensor to its shard
+            aliases = list(self.memory_of(tensor).values) if same is None else [self.current(same)]
             value = self.opaque(tensor, aliases, "opaque" if aliases else "input")
             value.memory.external |= not aliases
             return value
@@ -156,13 +159,34 @@ class Recorder(private.TorchDispatchMode):
         self.current(dropped).draws = tuple(self.opaque(table, [], DRAW) for table in tables)
 
     def _spell_out(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
-        if any(private.is_subclass(tensor) for tensor in tensors_in(args)):
+        name, start = private.op_name(op), len(self.values)
+        wrapped = [tensor for tensor in tensors_in((args, kwargs)) if private.is_subclass(tensor)]
+        if any(private.local_tensor(tensor) is tensor for tensor in wrapped):
+            return
+        if wrapped and "scaled_dot_product" in name:  # DTensor would refuse the spelling, or communicate for it
+            args, kwargs = pytree.tree_map_only(Tensor, self._stand_in, (args, kwargs))
+        elif wrapped and name != "baddbmm":
             return
         with self:
-            spelled = SPELLED_OUT[private.op_name(op)](private.named_arguments(op, args, kwargs))
+            spelled = SPELLED_OUT[name](private.named_arguments(op, args, kwargs))
+        for value in self.values[start:]:
+            value.stands_in = bool(wrapped) and _is_stand_in(value)
         for tensor, same in zip(result if isinstance(result, tuple) else (result,), spelled or (), strict=False):
             if tensor is not None and same is not None:
                 self.add("clone", aten.clone.default, (self.current(same),), {}, None, tensor)
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if not private.is_subclass(tensor):
+            return tensor
+        plain = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        plain = plain.requires_grad_(tensor.requires_grad)
+        self.add("alias", aten.alias.default, (self.current(tensor),), {}, None, plain)
+        return plain
+
+
+def _is_stand_in(value: Value) -> bool:
+    is_plain = not private.is_subclass(value.fake)
+    return is_plain and any(source.stands_in or private.is_subclass(source.fake) for source in value.inputs)
 
 
 def _geometry(value: Value) -> tuple[object, ...]:

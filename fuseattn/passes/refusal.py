@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..ir.spec import MAX_HEAD_SIZE, MAX_NODES
+from .torch_private import is_split_for_ddp
 from .trace import Value
 
 
@@ -62,6 +63,10 @@ def irregular_layout() -> Refusal:
 
 def scores_from_elsewhere() -> Refusal:
     reason = "the scores do not come from a matmul in this graph"
+    if is_split_for_ddp():
+        return Refusal(
+            reason, "DDP splits graphs: try another bucket_cap_mb, or torch._dynamo.config.optimize_ddp=False"
+        )
     return Refusal(reason, "if a graph break splits the attention, find it with TORCH_LOGS=graph_breaks")
 
 

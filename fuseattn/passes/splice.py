@@ -17,9 +17,12 @@ from . import legality, subgraphs
 from .axes import Slots
 from .emit import Emitter
 from .lift import RangeCheck
+from .local_tensors import unwrapped, wrapped
 from .match import Attention, Match
+from .placements import distributed
 from .prune import needed_nodes, prune
 from .refusal import Refusal
+from .sharding import Sharding
 from .sizes import Sizes, product
 from .torch_private import assert_async
 from .trace import Step, Trace, Value
@@ -105,14 +108,14 @@ class Splicer:
             parts.append(emit.shaped_like(emit.item(results, 0), (*axes.rows, axes.feature), match.result))
             for n, view in enumerate(attention.row_outputs):
                 row = emit.shaped_like(emit.call(aten.select.int, emit.item(results, 1), 4, n), axes.rows, view)
-                emit.known[view.value] = emit.with_strides_of(
-                    emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value
-                )
+                row = emit.with_strides_of(emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value)
+                emit.known[view.value] = wrapped(emit, row, view, attention.sharding)
         total = functools.reduce(functools.partial(emit.call, aten.add.Tensor), parts)
         if len(parts) > 1:
             total = emit.call(aten.to.dtype, total, match.result.value.dtype)
         result = match.result.value
-        emit.known[result] = emit.with_strides_of(total, result)
+        sharding = match.attentions[0].sharding
+        emit.known[result] = wrapped(emit, emit.with_strides_of(total, result), match.result, sharding)
         for value in (result, *(view.value for attention in match.attentions for view in attention.row_outputs)):
             if match.trains and not value.fake.requires_grad:
                 emit.known[value] = emit.call(aten.detach.default, emit.known[value])
@@ -126,7 +129,7 @@ class Splicer:
         while narrowed:
             for graph, idle in self._idle.items():
                 prune(graph, needed_nodes(graph, self._trace.steps, origins), idle)
-            narrowed = any([subgraphs.drop_unread(subgraph) for subgraph in self._trace.subgraphs.values()])
+            narrowed = any(list(map(subgraphs.drop_unread, self._trace.subgraphs.values())))
 
 
 def _may_be_overwritten(match: Match) -> bool:
@@ -150,7 +153,7 @@ def _emit_call(
         once(emit.beside(check.indices), check, functools.partial(_emit_check, check=check))
     arguments = (
         *operands,
-        *_captured(emit, attention.slots, device),
+        *_captured(emit, attention.slots, device, attention.sharding),
         spec_text(replace(attention.spec, variant=choice.variant, autotune=choice.autotune)),
     )
     attend = functools.partial(emit.call, torch.ops.fuseattn.attention.default)
@@ -167,7 +170,7 @@ def _emit_call(
         (mask, tuple(map(Value.recipe, slots.tensors)), tuple(slots.scalars), sizes, choice.schedule_tile),
         lambda outer: outer.call(
             torch.ops.fuseattn.tile_schedule.default,
-            *_captured(outer, slots, device),
+            *_captured(outer, slots, device, attention.sharding),
             mask_text(mask),
             outer.shape(sizes),
             tile,
@@ -180,15 +183,19 @@ def _emit_call(
 def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
     groups, view, dtype = attention.axes.of_operand(which), attention.operands[which].view, attention.dtypes[which]
     if attention.spec.operands[which] is None:
-        node = emit.arranged(view, groups, dtype, expand=(3, 4) if which else range(5))
+        node = emit.arranged(
+            unwrapped(emit, view.value, attention.sharding), view, groups, dtype, expand=(3, 4) if which else range(5)
+        )
         return emit.call(aten.detach.default, node) if emit.trains and attention.operands[which].is_frozen else node
     shape = emit.shape([product(variable.size for variable in group) for group in groups])
     return emit.call(aten.empty_strided.default, shape, [0] * 5, dtype=dtype, device=attention.device)
 
 
-def _captured(emit: Emitter, slots: Slots, device: torch.device) -> tuple[list[fx.Node], list[object]]:
+def _captured(
+    emit: Emitter, slots: Slots, device: torch.device, sharding: Sharding
+) -> tuple[list[fx.Node], list[object]]:
     def on_device(value: Value) -> fx.Node:
-        node = emit.saved(value)
+        node = unwrapped(emit, value, sharding)
         return node if value.fake.device == device else emit.call(aten._to_copy.default, node, device=device)
 
     return [on_device(value) for value in slots.tensors], emit.shape(slots.scalars)
@@ -212,6 +219,8 @@ def _own_slots(mask: Mask, slots: Slots) -> tuple[Mask, Slots]:
 def _emit_check(emit: Emitter, check: RangeCheck) -> fx.Node:
     """Inductor fuses the indices' producers into this reduction, so it stores nothing."""
     indices = emit.value(check.indices)
+    if distributed(check.indices) is not None:  # each rank checks its own
+        indices = unwrapped(emit, check.indices, Sharding())
     above, below = (
         emit.call(aten.ge.Scalar, indices, emit.size(check.low)),
         emit.call(aten.lt.Scalar, indices, emit.size(check.size)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable
+from typing import cast
 
 from torch import fx
 from torch.fx.node import Argument
@@ -88,7 +89,7 @@ def _results(subgraph: Subgraph) -> list | None:
 def drop_unread(subgraph: Subgraph) -> bool:
     """Drops the arguments and results that nothing reads. Returns whether there were any."""
     call, graph, results = subgraph.call.node, subgraph.graph, _results(subgraph) or []
-    picks = {user: user.args[1] % len(results) for user in call.users} if results else {}  # type: ignore[operator]
+    picks = {user: cast(int, user.args[1]) % len(results) for user in call.users} if results else {}
     kept = sorted(set(picks.values()))
     if narrows := 0 < len(kept) < len(results):
         graph.output_node().args = (tuple(results[n] for n in kept),)

@@ -10,6 +10,7 @@ from .contractions import as_contraction, nearby
 from .lift import can_follow
 from .normalisers import SOFTMAXES
 from .operands import FLOATS
+from .placements import distributed
 from .pointwise import is_pointwise
 from .trace import Step, Value
 
@@ -24,9 +25,14 @@ def tail_of(result: Value) -> list[Value]:
     value = result
     while (user := _only_user(value)) and _moves(user, value):
         chain.append(value := user)
-    while chain and chain[-1].name in _RESHAPES:
+    while chain and chain[-1].name in _RESHAPES and not _restores_shards(chain[-1]):
         chain.pop()
     return chain
+
+
+def _restores_shards(view: Value) -> bool:
+    """`matmul` merges the batch with sharded heads, and only the view that it ends with parts them again."""
+    return distributed(view) is not None and view.step is view.inputs[0].step
 
 
 def longer_tails(result: Value, before: Step | None) -> list[list[Value]]:

@@ -106,7 +106,13 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def local_tensor(tensor: Tensor) -> Tensor:
+    """What a DTensor holds on this rank, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def storage_key(tensor: Tensor) -> int:
+    tensor = local_tensor(tensor)
     has_storage = tensor.layout == torch.strided and torch._C._has_storage(tensor)
     return tensor.untyped_storage()._cdata if has_storage else id(tensor)
 
@@ -242,6 +248,12 @@ def frame_being_compiled() -> types.CodeType:
 
 def ends_in_graph_break(graph: fx.GraphModule) -> bool:
     return bool(getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def is_split_for_ddp() -> bool:
+    """Whether Dynamo cuts its graphs where DDP's buckets end, and hands the backend one piece at a time."""
+    active = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return active is not None and torch._dynamo.utils.get_optimize_ddp_mode() == "ddp_optimizer"
 
 
 def forget_compiled(code: types.CodeType) -> None:

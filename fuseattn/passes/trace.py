@@ -72,6 +72,7 @@ class Value:
     replaced: bool = False  # a fused operator now gives it, so its producers are not to be followed
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     bypasses_autograd: bool = False  # written through an alias that autograd does not link to it, such as `.data`
+    stands_in: bool = False  # a plain tensor in the spelling of an operator that was given DTensors
     draws: tuple[Value, ...] = ()  # of a dropout: the random numbers for its rows and columns, if it is fused
 
     def __post_init__(self) -> None:
