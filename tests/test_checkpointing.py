@@ -126,6 +126,13 @@ def test_a_size_that_the_subgraph_lacks_is_passed_in():
     assert [site.fused for site in backend.sites] == [True]
 
 
+def test_a_float_that_dynamic_shapes_turn_into_a_tensor():
+    def program(q, k, v, x, gain):
+        return saving(lambda q, mask: layer(q * gain, k, v, mask), q, dense(x))
+
+    assert_trains(program, *inputs(), 0.7, dynamic=True)
+
+
 @pytest.fixture
 def scheduling():
     with mock.patch.object(fusion, "_AT_HAND", fusion.planning_for(None)):
@@ -218,9 +225,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize(("name", "reentrant"), [("LlamaModel", False), ("BertModel", True), ("T5EncoderModel", False)])
-def test_transformers(name, reentrant, monkeypatch):
-    # Where the `kernels` package is installed, Llama's attention sets a context variable.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+# Where the `kernels` package is installed, Llama's attention sets a context variable.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_transformers(name, reentrant):
     kind = getattr(pytest.importorskip("transformers"), name)
     model = kind(kind.config_class(**SMALL, **MODELS[name], attn_implementation="eager")).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})

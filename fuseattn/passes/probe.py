@@ -153,6 +153,8 @@ class _Probe(fx.Interpreter):
         return node.target(*args[:at], body, *args[at + 1 :]) if at else body(*args[1:])  # type: ignore[operator]
 
     def _sealed(self, tensor: Tensor) -> Tensor:
+        if private.stands_for_number(tensor):
+            return tensor
         inner: Value = self._recorder.current(tensor)
         alias = torch.ops.aten.alias.default(tensor)
         self._recorder.opaque(alias, [inner], BOUNDARY)

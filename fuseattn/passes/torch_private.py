@@ -102,6 +102,11 @@ def is_under_transform() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None
 
 
+def stands_for_number(tensor: Tensor) -> bool:
+    """Under dynamic shapes a Python float arrives as a tensor, whose `item()` only this very object can answer."""
+    return getattr(tensor, "item_memo", None) is not None
+
+
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -109,6 +114,11 @@ def has_hooks(tensor: Tensor) -> bool:
 def local_tensor(tensor: Tensor) -> Tensor:
     """What a DTensor holds on this rank, or else the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_unknown_subclass(tensor: Tensor) -> bool:
+    """Whether it wraps other tensors, and not as a DTensor does."""
+    return is_subclass(tensor) and local_tensor(tensor) is tensor
 
 
 def storage_key(tensor: Tensor) -> int:
