@@ -30,6 +30,7 @@ if not dist.is_available() or not dist.is_gloo_available():
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import register_sharding
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 RANKS, LENGTH, HEADS = 2, 6, 4
@@ -49,10 +50,10 @@ class Noting:
     """The real backend, with the sites that it found."""
 
     def __init__(self):
-        self.sites, self.calls = [], 0
+        self.graphs, self.sites = [], []
 
     def __call__(self, graph, inputs):
-        self.calls += 1
+        self.graphs.append(graph)
 
         def rewrite(*args):
             found = fusion.rewrite(*args)
@@ -156,7 +157,7 @@ def grouped(q, k, v):
 
 
 def with_sinks(q, k, v, sinks):
-    s = scores(q, k)
+    s = scores(q, k).mul_(0.5)
     return torch.cat([s, sinks.expand(*s.shape[:3], 1)], -1).softmax(-1)[..., :-1] @ v
 
 
@@ -189,6 +190,18 @@ case("row_sums", with_row_sums, operands, [HEAD] * 3)
 case("sharded_keys", attend, operands, [SEQUENCE] * 3, declined="along the keys", trains=False)
 case("partial", attend, operands, [WHOLE, WHOLE, Partial()], declined="partial", trains=False)
 case("uneven", attend, lambda: qkv(5), [SEQUENCE, WHOLE, WHOLE], declined="uneven", trains=False)
+
+
+@check
+def sdpa(mesh):
+    @register_sharding(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+    def as_on_a_gpu(*args, **kwargs):
+        return [([HEAD] * 2, [HEAD] * 3 + [None] * (len(args) - 3))]
+
+    def program(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    compare(mesh, program, operands(batch=2, kv_heads=2), [HEAD] * 3)
 
 
 @check
@@ -268,12 +281,13 @@ CHECKS["parallel_modules_with_dtensors"] = lambda mesh: tensor_parallel(mesh, Fa
 
 @check
 def ddp(mesh):
-    """The mask is built in one piece of the graph, and the second block loads it."""
-    model, reference, batches = twins()
-    backend, wrapped = Noting(), nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4)
-    assert_same_step(torch.compile(wrapped, backend=backend), model, reference, batches)
-    assert backend.calls > 2
-    assert_fused(backend, 2)
+    """Dynamo cuts the graph at the buckets, so the mask is built in one piece and loaded in the others."""
+    for backend, layers in ((Noting(), 1), (Recording(), 2)):
+        model, reference, batches = twins(layers)
+        wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4)
+        assert_same_step(torch.compile(wrapped, backend=backend), model, reference, batches)
+        assert len(backend.graphs) > layers
+        assert_fused(backend, layers)
 
 
 @check

@@ -22,7 +22,6 @@ from .absorb import with_epilogue, with_prologues
 from .contractions import Candidate, between, candidates, first_matmuls
 from .findings import Finding, Fusion
 from .match import Match, match
-from .placements import distributed
 from .planning import Hardware, Planner
 from .probe import probe
 from .refusal import NotAttention, Refusal
@@ -114,7 +113,7 @@ class _Rewrite:
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]
         if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
-        if any(private.is_subclass(x.fake) and distributed(x) is None for x in candidate.second.operands):
+        if any(private.is_unknown_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass", "run the attention on plain tensors or DTensors")
         found, plans = self._spliced_from_sources(candidate, siblings)
         following = locate.nodes_after(found.result.value.step.node)

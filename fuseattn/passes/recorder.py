@@ -87,7 +87,7 @@ class Recorder(private.TorchDispatchMode):
     def _note_change(self, tensor: Tensor, memory: Memory) -> None:
         memory.changes.append(self.step)
         self.step.writes.add(memory)
-        if memory.external or private.is_subclass(tensor):
+        if memory.external or private.is_unknown_subclass(tensor):
             self.step.pure = False
 
     def mark_escaping(self, tensors: Iterable[Tensor]) -> None:
@@ -161,7 +161,7 @@ class Recorder(private.TorchDispatchMode):
     def _spell_out(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         name, start = private.op_name(op), len(self.values)
         wrapped = [tensor for tensor in tensors_in((args, kwargs)) if private.is_subclass(tensor)]
-        if any(private.local_tensor(tensor) is tensor for tensor in wrapped):
+        if any(map(private.is_unknown_subclass, wrapped)):
             return
         if wrapped and "scaled_dot_product" in name:  # DTensor would refuse the spelling, or communicate for it
             args, kwargs = pytree.tree_map_only(Tensor, self._stand_in, (args, kwargs))
