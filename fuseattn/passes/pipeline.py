@@ -16,7 +16,7 @@ from ..cost.roofline import Estimate
 from ..errors import warn_of_fallback
 from ..options import Options
 from ..report.sites import Site
-from . import locate
+from . import locate, subgraphs
 from . import torch_private as private
 from .absorb import with_epilogue, with_prologues
 from .contractions import Candidate, between, candidates, first_matmuls
@@ -31,6 +31,7 @@ from .trace import Step, Trace, Value
 from .traffic import Traffic
 
 _MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|attention|encoder_layer", re.IGNORECASE)
+_Spliced = tuple[Match, list[tuple[Choice, Estimate, Problem]]]
 
 
 def may_hold_attention(module: fx.GraphModule) -> bool:
@@ -45,6 +46,7 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, har
     if not may_hold_attention(module):
         return []
     try:
+        subgraphs.unshare(module, set())
         trace = probe(module, inputs)
         sizes = Sizes(trace.shape_env)
         run = _Rewrite(trace, sizes, Splicer(trace, sizes), Traffic(trace, sizes), options, hardware, set())
@@ -111,9 +113,9 @@ class _Rewrite:
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]
         if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
-        if any(private.is_subclass(operand.fake) for operand in candidate.second.operands):
-            raise Refusal("its tensors are of a subclass, such as DTensor", "run the attention on plain tensors")
-        found, plans = self._spliced(candidate, siblings)
+        if any(private.is_unknown_subclass(operand.fake) for operand in candidate.second.operands):
+            raise Refusal("its tensors are of a subclass", "run the attention on plain tensors or DTensors")
+        found, plans = self._spliced_from_sources(candidate, siblings)
         following = locate.nodes_after(found.result.value.step.node)
         emitted = tuple(itertools.takewhile(lambda node: node not in self.trace.steps, following))
         absorbed = self.traffic.own_kernels(found.absorbed)
@@ -134,19 +136,25 @@ class _Rewrite:
             findings.append(Finding(site, fusion))
         return findings
 
-    def _spliced(
-        self, candidate: Candidate, siblings: list[Candidate]
-    ) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
+    def _spliced_from_sources(self, candidate: Candidate, siblings: list[Candidate]) -> _Spliced:
+        """With a mask from another graph followed to its sources, or failing that loaded as it arrives."""
+        if self.trace.subgraphs:
+            with contextlib.suppress(Refusal):
+                return self._spliced(replace(candidate, crosses=True), siblings)
+        return self._spliced(candidate, siblings)
+
+    def _spliced(self, candidate: Candidate, siblings: list[Candidate]) -> _Spliced:
         """With its neighbours if the graph allows that, and else without."""
         planner = Planner(self.sizes, self.options, self.hardware)
         plain = match(candidate, self.sizes, siblings)
         widest = plain
-        if not plain.trains:  # the backward pass reads the operands and the result as the matmuls see them
+        # The backward pass reads the operands and the result as the matmuls see them, and so does sharding.
+        if not plain.trains and plain.attentions[0].sharding.mesh is None:
             before = self.next_step.get(candidate.second.result)
             widest = with_epilogue(plain, candidate, self.sizes, siblings, before, planner.pays)
             widest = with_prologues(widest, self.sizes, planner.pays)
 
-        def splice(found: Match) -> tuple[Match, list[tuple[Choice, Estimate, Problem]]]:
+        def splice(found: Match) -> _Spliced:
             plans = [planner.plan(attention) for attention in found.attentions]
             self.splicer.splice(found, [choice for choice, _, _ in plans])
             return found, plans

@@ -13,13 +13,16 @@ from ..ir.build import rewrite
 from ..ir.expr import Expr, load, scalar
 from ..ir.masks import Mask, find_mask
 from ..ir.text import mask_text, spec_text
-from . import legality
+from . import legality, subgraphs
 from .axes import Slots
 from .emit import Emitter
 from .lift import RangeCheck
+from .local_tensors import unwrapped, wrapped
 from .match import Attention, Match
+from .placements import distributed
 from .prune import needed_nodes, prune
 from .refusal import Refusal
+from .sharding import Sharding
 from .sizes import Sizes, product
 from .torch_private import assert_async
 from .trace import Step, Trace, Value
@@ -105,14 +108,14 @@ class Splicer:
             parts.append(emit.shaped_like(emit.item(results, 0), (*axes.rows, axes.feature), match.result))
             for n, view in enumerate(attention.row_outputs):
                 row = emit.shaped_like(emit.call(aten.select.int, emit.item(results, 1), 4, n), axes.rows, view)
-                emit.known[view.value] = emit.with_strides_of(
-                    emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value
-                )
+                row = emit.with_strides_of(emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value)
+                emit.known[view.value] = wrapped(emit, row, view, attention.sharding)
         total = functools.reduce(functools.partial(emit.call, aten.add.Tensor), parts)
         if len(parts) > 1:
             total = emit.call(aten.to.dtype, total, match.result.value.dtype)
         result = match.result.value
-        emit.known[result] = emit.with_strides_of(total, result)
+        sharding = match.attentions[0].sharding
+        emit.known[result] = wrapped(emit, emit.with_strides_of(total, result), match.result, sharding)
         for value in (result, *(view.value for attention in match.attentions for view in attention.row_outputs)):
             if match.trains and not value.fake.requires_grad:
                 emit.known[value] = emit.call(aten.detach.default, emit.known[value])
@@ -122,8 +125,11 @@ class Splicer:
 
     def erase_dead_code(self) -> None:
         origins = {new: old for old, new in self._moved.items()}
-        for graph in {end.node.graph for end in self._ends}:
-            prune(graph, needed_nodes(graph, self._trace.steps, origins), self._idle[graph])
+        narrowed = True
+        while narrowed:
+            for graph, idle in self._idle.items():
+                prune(graph, needed_nodes(graph, self._trace.steps, origins), idle)
+            narrowed = any(list(map(subgraphs.drop_unread, self._trace.subgraphs.values())))
 
 
 def _may_be_overwritten(match: Match) -> bool:
@@ -135,19 +141,19 @@ def _may_be_overwritten(match: Match) -> bool:
 def _emit_call(
     emit: Emitter, attention: Attention, choice: Choice, shared: dict[Hashable, fx.Node], exposed: bool
 ) -> fx.Node:
-    def once(key: Hashable, make: Callable[[], fx.Node]) -> fx.Node:
+    def once(where: Emitter, key: Hashable, make: Callable[[Emitter], fx.Node]) -> fx.Node:
         # Inductor does not merge identical calls of a custom operator.
-        if (emit.graph, key) not in shared:
-            shared[emit.graph, key] = make()
-        return shared[emit.graph, key]
+        if (where.graph, key) not in shared:
+            shared[where.graph, key] = make(where)
+        return shared[where.graph, key]
 
     axes, device = attention.axes, attention.device
     operands = [_emit_operand(emit, attention, which) for which in range(3)]
     for check in attention.checks:
-        once(check, functools.partial(_emit_check, emit, check))
+        once(emit.beside(check.indices), check, functools.partial(_emit_check, check=check))
     arguments = (
         *operands,
-        *_captured(emit, attention.slots, device),
+        *_captured(emit, attention.slots, device, attention.sharding),
         spec_text(replace(attention.spec, variant=choice.variant, autotune=choice.autotune)),
     )
     attend = functools.partial(emit.call, torch.ops.fuseattn.attention.default)
@@ -160,31 +166,36 @@ def _emit_call(
     sizes = tuple(axes.size(name) if name in read else 1 for name in ("batch", "head", "group", "query", "key"))
     tile = list(choice.schedule_tile)
     schedule = once(
+        emit.outermost(slots.tensors),
         (mask, tuple(map(Value.recipe, slots.tensors)), tuple(slots.scalars), sizes, choice.schedule_tile),
-        lambda: emit.call(
+        lambda outer: outer.call(
             torch.ops.fuseattn.tile_schedule.default,
-            *_captured(emit, slots, device),
+            *_captured(outer, slots, device, attention.sharding),
             mask_text(mask),
-            emit.shape(sizes),
+            outer.shape(sizes),
             tile,
             device,
         ),
     )
-    return attend(*arguments, schedule, tile)
+    return attend(*arguments, emit.passed_in(schedule), tile)
 
 
 def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
     groups, view, dtype = attention.axes.of_operand(which), attention.operands[which].view, attention.dtypes[which]
     if attention.spec.operands[which] is None:
-        node = emit.arranged(view, groups, dtype, expand=(3, 4) if which else range(5))
+        node = emit.arranged(
+            unwrapped(emit, view.value, attention.sharding), view, groups, dtype, expand=(3, 4) if which else range(5)
+        )
         return emit.call(aten.detach.default, node) if emit.trains and attention.operands[which].is_frozen else node
     shape = emit.shape([product(variable.size for variable in group) for group in groups])
     return emit.call(aten.empty_strided.default, shape, [0] * 5, dtype=dtype, device=attention.device)
 
 
-def _captured(emit: Emitter, slots: Slots, device: torch.device) -> tuple[list[fx.Node], list[object]]:
+def _captured(
+    emit: Emitter, slots: Slots, device: torch.device, sharding: Sharding
+) -> tuple[list[fx.Node], list[object]]:
     def on_device(value: Value) -> fx.Node:
-        node = emit.saved(value)
+        node = unwrapped(emit, value, sharding)
         return node if value.fake.device == device else emit.call(aten._to_copy.default, node, device=device)
 
     return [on_device(value) for value in slots.tensors], emit.shape(slots.scalars)
@@ -208,6 +219,8 @@ def _own_slots(mask: Mask, slots: Slots) -> tuple[Mask, Slots]:
 def _emit_check(emit: Emitter, check: RangeCheck) -> fx.Node:
     """Inductor fuses the indices' producers into this reduction, so it stores nothing."""
     indices = emit.value(check.indices)
+    if distributed(check.indices) is not None:  # each rank checks its own
+        indices = unwrapped(emit, check.indices, Sharding())
     above, below = (
         emit.call(aten.ge.Scalar, indices, emit.size(check.low)),
         emit.call(aten.lt.Scalar, indices, emit.size(check.size)),
