@@ -14,6 +14,10 @@ HAS_HOPPER = not INTERPRETING and torch.cuda.is_available() and torch.cuda.get_d
 on_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="sm_90")
 each_kernel = pytest.mark.parametrize("kernel", ["portable", pytest.param("hopper", marks=on_hopper)])
 ALL = FORMS | LEARNED
+# What a form needs to show anything. With a number or two for a gradient, eager's error is too much a matter of luck.
+LEAST_SIZES = {"power_of_the_distance": {"heads": 12, "queries": 61, "keys": 71}} | {
+    form: {"batch": 2} for form in ("padded_with_lowest", "padded_with_infinity", "bias", "row_and_key_terms")
+}
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +27,7 @@ def schedule_short_masks_too(monkeypatch):
 
 def operands(dtype=torch.float16, **sizes):
     if INTERPRETING:
-        usual = {"queries": 133, "keys": 170, "batch": 2, "heads": 2, "kv_heads": 1, "size": 16}
+        usual = {"queries": 131, "keys": 141, "batch": 1, "heads": 2, "kv_heads": 1, "size": 16}
     else:  # more tiles than multiprocessors
         usual = {"queries": 900, "keys": 1001, "batch": 5, "heads": 12, "kv_heads": 4, "size": 64}
     return qkv(**usual | sizes, dtype=dtype, device=DEVICE)
@@ -46,7 +50,7 @@ def check(kernel, form, q, k, v, frozen=(), **changes):
 @each_kernel
 @pytest.mark.parametrize("form", ALL)
 def test_masks_and_scores(kernel, form):
-    check(kernel, form, *operands())
+    check(kernel, form, *operands(**LEAST_SIZES.get(form, {}) if INTERPRETING else {}))
 
 
 @on_hopper
@@ -66,7 +70,7 @@ def test_matrices_fetched_by_tma(form, size):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("form", ["padded_with_lowest", "table"])
 def test_types(form, dtype):
-    check("portable", form, *operands(dtype))
+    check("portable", form, *operands(dtype, **{"batch": 2, "queries": 40, "keys": 50} if INTERPRETING else {}))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +84,7 @@ def test_types(form, dtype):
     ],
 )
 def test_head_sizes(kernel, size, value_size):
-    check(kernel, "causal", *operands(size=size, value_size=value_size, **({"batch": 1} if INTERPRETING else {})))
+    check(kernel, "causal", *operands(size=size, value_size=value_size, **({"queries": 33} if INTERPRETING else {})))
 
 
 @each_kernel

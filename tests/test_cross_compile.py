@@ -14,9 +14,9 @@ from support import forcing
 cross = pytest.importorskip("cross", reason="needs Triton")
 
 
-def compiled(form, gpu, queries, keys, size, value_size=None, dtype=torch.bfloat16):
+def compiled(form, gpu, queries, keys, size, value_size=None, dtype=torch.bfloat16, trains=False):
     shapes = (2, 16, queries, size), (2, 4, keys, size), (2, 4, keys, value_size or size)
-    q, k, v = (torch.empty(shape, dtype=dtype) for shape in shapes)
+    q, k, v = (torch.empty(shape, dtype=dtype, requires_grad=trains) for shape in shapes)
     program, extras = FORMS[form](q, k)
     return cross.kernels_of(program, (q, k, v, *extras), GPUS[gpu])
 
@@ -87,6 +87,22 @@ def test_portable_kernels_fit_shared_memory(gpu, queries, size, dtype):
     assert [kernel.name for kernel in kernels] == (
         ["fuseattn_decode", "fuseattn_merge"] if queries == 1 else ["fuseattn_prefill"]
     )
+    assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
+
+
+@pytest.mark.parametrize("form, size", [("bias", 64), ("causal", 128), ("dense", 256)])
+def test_the_hopper_backward_keeps_its_matmuls_asynchronous(form, size):
+    kernels = {kernel.name: kernel for kernel in compiled(form, "H100", 2048, 2048, size, trains=True)}
+    kernel = kernels["fuseattn_hopper_backward"]
+    code = cross.instructions(kernel)
+    assert kernel.metadata.shared <= GPUS["H100"].shared_bytes and cross.spilled_bytes(kernel) <= 32
+    assert 0 < 3 * sum(line.startswith("WARPGROUP.DEPBAR") for line in code) < sum("HGMMA" in line for line in code)
+
+
+@pytest.mark.parametrize("gpu, size, dtype", [("A100", 128, torch.float16), ("L4", 256, torch.bfloat16)])
+def test_the_portable_backward_fits_shared_memory(gpu, size, dtype):
+    kernels = compiled("dense", gpu, 2048, 2048, size, dtype=dtype, trains=True)
+    assert {"fuseattn_backward_keys", "fuseattn_backward_queries"} < {kernel.name for kernel in kernels}
     assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
 
 

@@ -8,9 +8,9 @@ import pytest
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("selection", ["portable", "not portable"])
-def test_kernels_in_the_interpreter(selection):
+@pytest.mark.parametrize("name", ["test_kernels.py", "test_backward_kernels.py"])
+def test_kernels_in_the_interpreter(name):
     """Triton decides whether to interpret as it is imported, so this takes a process of its own."""
-    command = [sys.executable, "-m", "pytest", "-q", "-k", selection, Path(__file__).with_name("test_kernels.py")]
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name(name)]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-8000:]

@@ -13,6 +13,7 @@ from .problem import Problem, ceil_div, power_of_two
 SCHEDULE_TILE = 128  # queries and keys; every kernel's tiles divide it
 _RESERVED_BYTES = 1024
 _ATTAINED_RATE = {"hopper": 0.55, "portable": 0.35}
+_STORED_BYTES = 16 * 1024  # through which the Hopper kernel stores its results
 _WIDE_BYTES = 224 * 1024
 _ITEM_STEPS = 2  # what it costs to load a tile of keys and to store its gradients
 
@@ -39,6 +40,7 @@ class BackwardPlan:
     # Hopper only:
     key_stages: int = 1
     staged_stages: int = 0
+    adds_by_tma: bool = False  # to dQ. Straight from the registers is a little slower, and needs no shared memory
 
     @property
     def splits(self) -> int:
@@ -79,25 +81,27 @@ def _hopper(problem: Problem, gpu: Gpu) -> Iterator[BackwardPlan]:
         return
     rows = 64 * 128 // width
     staged = (2, 1, 0) if problem.staged_itemsize else (0,)
-    for staged_stages, (stages, key_stages) in itertools.product(staged, ((2, 2), (3, 1), (2, 1))):
+    buffers = ((2, 2), (3, 1), (2, 1))
+    for staged_stages, by_tma, (stages, key_stages) in itertools.product(staged, (True, False), buffers):
         operands = 4 * width * (128 * key_stages + stages * rows)
-        exchanged = 2 * 2 * 128 * rows + 4 * rows * width
+        exchanged = 2 * 2 * 128 * rows + _STORED_BYTES * (1 + by_tma)
         fetched = rows * (4 * stages * problem.row_words + staged_stages * 128 * problem.staged_itemsize)
         if operands + exchanged + fetched + _RESERVED_BYTES <= gpu.shared_bytes:
-            tiling = Tiling(128, rows, 8, stages)
-            yield BackwardPlan("hopper", tiling, None, key_stages=key_stages, staged_stages=staged_stages)
+            plan = BackwardPlan("hopper", Tiling(128, rows, 8, stages), None)
+            yield replace(plan, key_stages=key_stages, staged_stages=staged_stages, adds_by_tma=by_tma)
 
 
-def learned_tiling(
-    queries: int, keys: int, key_size: int, value_size: int, itemsize: int, square: bool, gpu: Gpu
-) -> Tiling:
-    """For the kernel that gives the gradient of a load. It holds three tiles of queries by keys in registers."""
-    row_bytes = (power_of_two(key_size) + power_of_two(value_size)) * itemsize
-    tiles = [(128, 64)] * (itemsize == 2 and not square) + [(64, 64)] * (itemsize == 2) + [(32, 32), (16, 16)]
-    for (rows, columns), stages in itertools.product(tiles, (3, 2)):
-        fits = stages * ((rows + columns) * row_bytes + 4 * rows * columns) + 2 * _RESERVED_BYTES <= gpu.shared_bytes
-        if fits and rows <= power_of_two(max(queries, keys) if square else queries, columns):
-            return Tiling(rows, columns, 8 if rows == 128 else 4, stages)
+def learned_tiling(problem: Problem, square: bool, gpu: Gpu) -> Tiling:
+    """For the kernel that gives the gradient of a load. It holds three or four tiles of scores in registers."""
+    tiles = [(32, 32), (16, 16)]
+    if problem.itemsize == 2:
+        is_plain = problem.score_operations <= 2 and problem.score_loads == bool(problem.staged_itemsize)
+        tiles = ([] if square else [(128, 128)] * is_plain + [(128, 64)]) + [(64, 64), *tiles]
+    for (rows, keys), stages in itertools.product(tiles, (3, 2)):
+        loaded = 4 * rows * keys * (problem.score_loads > 1)
+        fits = stages * ((rows + keys) * _row_width(problem) * problem.itemsize + loaded + 16 * rows)
+        if fits + 4 * _RESERVED_BYTES <= gpu.shared_bytes and rows <= power_of_two(problem.queries, 32):
+            return Tiling(rows, keys, 8 if rows == 128 else 4, stages)
     return Tiling(16, 16, 4, 1)
 
 

@@ -43,7 +43,7 @@ class SiteArguments:
 
 
 def schedule_argument(call: Call) -> tuple[Any, ...]:
-    return table_argument(call.schedule and call.schedule.table)[:5]
+    return table_argument(call.schedule.table if call.schedule else None)[:5]
 
 
 def table_argument(table: Tensor | None) -> tuple[Any, ...]:

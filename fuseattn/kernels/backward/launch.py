@@ -20,7 +20,7 @@ from .learned_launch import prepare_learned
 from .portable import fuseattn_backward_keys, fuseattn_backward_queries
 from .rows import fuseattn_backward_rows
 from .schedule import Scheduler, is_worth_a_schedule
-from .shared import Prepared, Stage, Walks, for_splits, is_ragged, row_grid, sum_splits, walk_constants
+from .shared import Prepared, Stage, for_splits, is_ragged, row_grid, sum_splits, walks_of
 from .source import gradient_functions
 
 _ROW_ELEMENTS = 4096  # for each program that prepares rows
@@ -82,14 +82,14 @@ def _prepare_keys(like: Backward, plan: BackwardPlan, site: Any, keys: bool, val
     grid = (*row_grid(like), ceil_div(k.shape[3], tiling.owned))
     programs = k.shape[0] * k.shape[1] * grid[4] * plan.splits
     kernel = Launcher(fuseattn_backward_keys, programs, num_warps=tiling.warps, num_stages=tiling.stages)
-    tiles = constants(Walks(*walk_constants(like, plan, tiling)))
+    tiles = constants(walks_of(like, plan, tiling))
 
     def launch(call: Backward, prepared: Prepared) -> None:
         d_k, d_v = (
             for_splits(gradient, plan) if wanted and gradient is not None else None
             for gradient, wanted in ((call.d_k, keys), (call.d_v, values))
         )
-        schedule = table_argument(prepared.schedules and prepared.schedules.by_key)
+        schedule = table_argument(prepared.schedules.by_key if prepared.schedules else None)
         targets = map(_optional, (d_k, d_v))
         kernel(*_operands(call), *targets, prepared.words, grid, prepared.captured, schedule, site, tiles)
         sum_splits(call.d_k, d_k)
@@ -103,10 +103,10 @@ def _prepare_queries(like: Backward, plan: BackwardPlan, tiling: Tiling, site: A
     grid = (*row_grid(like), ceil_div(q.shape[3], tiling.owned))
     programs = math.prod(q.shape[:3]) * grid[4]
     kernel = Launcher(fuseattn_backward_queries, programs, num_warps=tiling.warps, num_stages=tiling.stages)
-    tiles = constants(Walks(*walk_constants(like, plan, tiling)))
+    tiles = constants(walks_of(like, plan, tiling))
 
     def launch(call: Backward, prepared: Prepared) -> None:
-        schedule = table_argument(prepared.schedules and prepared.schedules.by_query)
+        schedule = table_argument(prepared.schedules.by_query if prepared.schedules else None)
         kernel(*_operands(call), _optional(call.d_q), prepared.words, grid, prepared.captured, schedule, site, tiles)
 
     return launch

@@ -15,6 +15,7 @@ from ...cost.problem import ceil_div
 from ...ir.expr import AXES, Expr
 from ...ir.scores import reads_only_distance
 from ..blockwise import along
+from ..dispatch import problem_of
 from ..generated import constants
 from ..launch import table_argument, with_strides
 from ..launcher import Launcher
@@ -22,7 +23,7 @@ from ..source import Setting
 from .call import Backward
 from .learned import fuseattn_backward_learned
 from .scatter import as_strides, offset_of, scatter
-from .shared import Heads, Prepared, Stage, head_constants, row_grid
+from .shared import Heads, Prepared, Stage, heads_of, row_grid
 from .source import gradient_functions
 
 _MAX_STAGED = 2**25  # elements of a matrix of gradients that are held at once, on their way to a smaller tensor
@@ -61,15 +62,14 @@ def _line_of(load: Expr) -> str:
 
 class _Load:
     def __init__(self, like: Backward, load: Expr, setting: Setting, gpu: Gpu) -> None:
-        q, k, v = like.forward.q, like.forward.k, like.forward.v
+        q, k = like.forward.q, like.forward.k
         sizes = dict(zip(AXES, (*q.shape[:4], k.shape[3]), strict=False))
         self._line = line = _line_of(load)
         self._lengths = queries, keys = sizes["query"], sizes["key"]
         self._shape = [size if axis in load.reads else 1 for axis, size in sizes.items()]
         self._offset = offset_of(load, like.d_tensors[load.value], like.forward.captured)
         self._view = as_strides(self._offset, dict(zip(sizes, self._shape, strict=True)))
-        itemsize = max(q.element_size(), v.element_size())
-        self._tiling = tiling = learned_tiling(queries, keys, k.shape[4], v.shape[4], itemsize, line == "distance", gpu)
+        self._tiling = tiling = learned_tiling(problem_of(like.forward), line == "distance", gpu)
         self._tiles = rows, columns = ceil_div(queries, tiling.owned), ceil_div(keys, tiling.step)
         self._lines = {"matrix": rows * columns, "distance": rows + columns - 1, "query": rows, "key": columns}[line]
         self._owners = tuple(self._shape[:3])
@@ -77,7 +77,7 @@ class _Load:
         steps = math.prod(self._ignored) * max(1, rows * columns // self._lines)
         wanted = _PROGRAMS_EACH * gpu.multiprocessors // (self._lines * math.prod(self._owners))
         self._splits = max(1, min(wanted, steps // 4))
-        tiles = _Tiles(*head_constants(like), tiling.owned, tiling.step, line, tiling.stages)  # type: ignore[call-arg]
+        tiles = _Tiles(**vars(heads_of(like)), rows=tiling.owned, keys=tiling.step, line=line, stages=tiling.stages)
         self._fixed = gradient_functions(like.forward.spec, setting, load), constants(tiles)
         self._launchers: dict[int, Launcher] = {}
         self.can_write = self._view is not None and self._splits == 1 and line in ("matrix", *load.reads)
@@ -141,6 +141,6 @@ class _Load:
             (*self._owners, *self._ignored, lines, self._splits),
             first_line,
             prepared.captured,
-            table_argument(prepared.schedules and prepared.schedules.classes),
+            table_argument(prepared.schedules.classes if prepared.schedules else None),
             *self._fixed,
         )

@@ -70,9 +70,10 @@ def fuseattn_backward_rows(
 ) -> None:
     """It also zeroes what the Hopper kernel adds to: the `sums` that become dQ, and the count of items `claimed`."""
     heads, groups, padded, _ = grid
-    owner = tl.program_id(0) // (padded // ROWS)
+    block = tl.num_programs(0) - 1 - tl.program_id(0)  # so that the first heads are left in the L2 cache
+    owner = block // (padded // ROWS)
     at = (owner // groups // heads, owner // groups % heads, owner % groups)
-    query = tl.program_id(0) % (padded // ROWS) * ROWS + tl.arange(0, ROWS)
+    query = block % (padded // ROWS) * ROWS + tl.arange(0, ROWS)
     exists = query < captured[0]
     feature = tl.arange(0, WIDTH)[None, :]
     inside = exists[:, None] & (feature < captured[2])
@@ -100,7 +101,7 @@ def fuseattn_backward_rows(
     if site.query_vector_count:
         _store_vectors(pointers, site.query_vectors(at, query, captured), padded, site)
     if sums is not None:
-        tl.store(sums + tl.program_id(0).to(tl.int64) * (ROWS * WIDTH) + tl.arange(0, ROWS * WIDTH), 0.0)
+        tl.store(sums + block.to(tl.int64) * (ROWS * WIDTH) + tl.arange(0, ROWS * WIDTH), 0.0)
     if claimed is not None:  # noqa: SIM102
-        if tl.program_id(0) == 0:
+        if block == 0:
             tl.store(claimed, 0)

@@ -57,14 +57,21 @@ def is_ragged(like: Backward) -> bool:
     return any(length % SCHEDULE_TILE for length in (like.forward.q.shape[3], like.forward.k.shape[3]))
 
 
-def head_constants(like: Backward) -> tuple[Any, ...]:
-    sizes = (number for t in (like.forward.k, like.forward.v) for number in (t.shape[4], power_of_two(t.shape[4])))
-    return is_ragged(like), is_worth_a_schedule(like.forward), *sizes, float32_precision()
+def heads_of(like: Backward) -> Heads:
+    key_size, value_size = like.forward.k.shape[4], like.forward.v.shape[4]
+    sizes = key_size, power_of_two(key_size), value_size, power_of_two(value_size)
+    return Heads(is_ragged(like), is_worth_a_schedule(like.forward), *sizes, float32_precision())
 
 
-def walk_constants(like: Backward, plan: BackwardPlan, tiling: Tiling) -> tuple[Any, ...]:
-    heads = like.forward.q.shape[2] // plan.group_splits
-    return *head_constants(like), tiling.owned, tiling.step, is_masked(like.forward), heads, plan.query_splits
+def walks_of(like: Backward, plan: BackwardPlan, tiling: Tiling) -> Walks:
+    return Walks(
+        **vars(heads_of(like)),
+        owned=tiling.owned,
+        step=tiling.step,
+        masks=is_masked(like.forward),
+        heads=like.forward.q.shape[2] // plan.group_splits,
+        query_splits=plan.query_splits,
+    )
 
 
 def row_grid(like: Backward) -> tuple[int, int, int, int]:

@@ -66,13 +66,14 @@ def fuseattn_backward_narrow(
 ) -> None:
     """Turns the sums into dQ. They lie in squares of 64, each in the order of a warpgroup's registers."""
     heads, groups, padded, _ = grid
-    row = tl.program_id(0) // (WIDTH // 64)
+    block = tl.num_programs(0) - 1 - tl.program_id(0)  # the last heads are still in the L2 cache
+    row = block // (WIDTH // 64)
     owner = row // (padded // 64)
     at = (owner // groups // heads, owner // groups % heads, owner % groups)
-    square = tl.load(sums + tl.program_id(0).to(tl.int64) * 4096 + tl.arange(0, 4096)) * factor
+    square = tl.load(sums + block.to(tl.int64) * 4096 + tl.arange(0, 4096)) * factor
     square = (
         square.to(d_q[0].dtype.element_ty).reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([64, 64])
     )
     query = row % (padded // 64) * 64 + tl.arange(0, 64)[:, None]
-    feature = tl.program_id(0) % (WIDTH // 64) * 64 + tl.arange(0, 64)[None, :]
+    feature = block % (WIDTH // 64) * 64 + tl.arange(0, 64)[None, :]
     tl.store(rows_of(d_q, at, query, feature), square, (query < shape[0]) & (feature < shape[1]))

@@ -13,7 +13,7 @@ from ....cost.gpus import Gpu
 from ....cost.problem import ceil_div
 from ....ir.masks import find_mask
 from ...backward.call import Backward
-from ...backward.shared import Prepared, Stage, Walks, for_splits, row_grid, sum_splits, walk_constants
+from ...backward.shared import Prepared, Stage, Walks, for_splits, row_grid, sum_splits, walks_of
 from ...generated import constants
 from ...launch import table_argument, with_strides
 from ...launcher import Launcher
@@ -24,7 +24,6 @@ from .kernel import fuseattn_backward_narrow, fuseattn_hopper_backward
 
 _WARPGROUP_KEYS = 64
 _SQUARE = (16, 256)  # 64 queries by 64 features of the sums
-TUNE = {"red": False, "rounds": 1.0}
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,7 @@ def _order(like: Backward, plan: BackwardPlan, width: int, gpu: Gpu) -> tuple[in
     if "query" in find_mask(like.forward.spec.score).keep.reads:
         # Enough for one round of items, and more if their queries and sums stay in the cache.
         cached = gpu.l2_bytes * 2 // 5 // (8 * group * queries * width)
-        together = min(
-            batch * heads, max(cached, round(TUNE["rounds"] * gpu.multiprocessors / (key_tiles * plan.splits)), 1)
-        )
+        together = min(batch * heads, max(cached, round(gpu.multiprocessors / (key_tiles * plan.splits)), 1))
     return batch * heads * key_tiles * plan.splits, batch, plan.splits, key_tiles, batch * heads - together, together
 
 
@@ -61,14 +58,14 @@ def prepare_keys(like: Backward, plan: BackwardPlan, gpu: Gpu, site: Any) -> Sta
     assert like.d_k is not None
     width, value_width = hopper_widths(forward.k.shape[4], forward.v.shape[4])
     adds = like.d_q is not None and not plan.by_query
-    walks = replace(Walks(*walk_constants(like, plan, plan.by_key)), key_width=width, value_width=value_width)
+    walks = replace(walks_of(like, plan, plan.by_key), key_width=width, value_width=value_width)
     tiles = Tiles(
         **vars(walks),
         stages=plan.by_key.stages,
         key_stages=plan.key_stages,
         staged_stages=plan.staged_stages,
         adds_queries=adds,
-        adds_by_tma=adds and width <= 128 and not TUNE["red"],
+        adds_by_tma=adds and plan.adds_by_tma,
         batch_innermost=batch_shares_a_matrix(forward.spec),
     )
     q, d_out = Descriptors(forward.q, rows, [width]), Descriptors(like.d_out, rows, [value_width])
@@ -90,14 +87,14 @@ def prepare_keys(like: Backward, plan: BackwardPlan, gpu: Gpu, site: Any) -> Sta
             *(describe(t)[0] for describe, t in ((q, forward.q), (k, forward.k), (v, forward.v), (d_out, call.d_out))),
             _flat(prepared.words, (rows,)),
             staged(staged_matrices(forward))[0] if staged else None,
-            _flat(prepared.sums, _SQUARE) if tiles.adds_by_tma else prepared.sums,
+            _flat(prepared.sums, _SQUARE) if plan.adds_by_tma and prepared.sums is not None else prepared.sums,
             d_k(targets[0])[0],
             d_v(targets[1])[0],
             prepared.claimed,
             grid,
             order,
             prepared.captured,
-            table_argument(prepared.schedules and prepared.schedules.by_key),
+            table_argument(prepared.schedules.by_key if prepared.schedules else None),
             *fixed,
         )
         if call.d_q is not None and adds:
