@@ -24,8 +24,12 @@ def shared_bytes(plan: Plan, problem: Problem) -> int:
         staged = plan.staged_stages * plan.rows * plan.keys * problem.staged_itemsize
         staged += (plan.stages + 1) * plan.keys * 8 * min(problem.key_loads, MAX_KEY_VECTORS)
         return 2 * (rows + plan.stages * plan.keys * (key_width + sum(value_chunks))) + staged + _RESERVED_BYTES
+    if plan.kernel == "latent":
+        widths = sum(latent_widths(problem.key_size, problem.value_size))
+        return 2 * ((plan.rows + plan.stages * plan.keys) * widths + plan.rows * plan.keys) + _RESERVED_BYTES
     key_width, value_width = power_of_two(problem.key_size), power_of_two(problem.value_size)
-    buffered = plan.stages * plan.keys * (key_width + value_width) + plan.rows * (key_width + plan.keys)
+    queries = key_width + value_width * problem.latent
+    buffered = plan.stages * plan.keys * (key_width + value_width) + plan.rows * (queries + plan.keys)
     loaded = plan.stages * plan.rows * plan.keys * 4 * problem.score_loads
     for work, width in ((problem.on_keys, key_width), (problem.on_values, value_width)):
         loaded += (plan.stages - 1) * plan.keys * width * work.loaded_bytes if work else 0
@@ -33,7 +37,7 @@ def shared_bytes(plan: Plan, problem: Problem) -> int:
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
-    for plan in (*_hopper(problem, gpu), *_portable(problem), *_decode(problem, gpu)):
+    for plan in (*_hopper(problem, gpu), *_portable(problem), *_decode(problem, gpu), *_latent(problem, gpu)):
         if _fits(plan, problem, gpu):
             yield plan
 
@@ -54,7 +58,7 @@ def _fits(plan: Plan, problem: Problem, gpu: Gpu) -> bool:
 def _hopper(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     if gpu.capability != (9, 0) or problem.itemsize != 2 or not problem.tma:
         return
-    if problem.on_keys or problem.on_values or (problem.on_queries and problem.on_queries.scattered):
+    if problem.latent or problem.on_keys or problem.on_values or (problem.on_queries and problem.on_queries.scattered):
         return
     for (warpgroups, resident), keys in itertools.product(_HOPPER_REGISTERS, (128, 64)):
         plan = Plan("hopper", 64 * warpgroups, keys, 4 * warpgroups, stages=2, resident=resident)
@@ -119,11 +123,30 @@ def _decode(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
         rows = min(power_of_two(packed * problem.queries), most_rows)
         programs = problem.heads * (problem.group // packed) * ceil_div(packed * problem.queries, rows)
         # Three stages of about 32 KiB keep HBM busy. Smaller tiles are for where those do not fit.
-        largest = min(128, 2**14 // (width * problem.itemsize))
+        largest = max(32 if problem.latent else 16, min(128, 2**14 // (width * problem.itemsize)))
         shapes = (
             Plan("decode", rows, keys, 4, stages, 1, packed) for keys in (largest, 64, 32, 16) for stages in (3, 2)
         )
         for plan in [plan for plan in shapes if plan.keys <= largest and _fits(plan, problem, gpu)][:1]:
-            most = min(MAX_SPLITS, ceil_div(problem.keys, plan.keys))
-            counts = {1, *(waves * gpu.multiprocessors // programs for waves in (1, 2, 3, 4))}
-            yield from (replace(plan, splits=n) for n in sorted({max(1, min(count, most)) for count in counts}))
+            yield from _with_splits(plan, programs, problem, gpu)
+
+
+def latent_widths(key_size: int, value_size: int) -> tuple[int, int]:
+    """What the Hopper kernel pads K and V to."""
+    return power_of_two(key_size, 64), power_of_two(value_size, 128)
+
+
+def _latent(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+    stored = problem.on_keys is None and problem.on_values is None
+    if problem.latent and gpu.capability == (9, 0) and problem.itemsize == 2 and problem.tma and stored:
+        packed = problem.group if problem.packable else 1
+        programs = problem.heads * (problem.group // packed) * ceil_div(packed * problem.queries, 64)
+        shapes = (Plan("latent", 64, 64, 8, stages, 1, packed) for stages in (4, 2))
+        for plan in [plan for plan in shapes if _fits(plan, problem, gpu)][:1]:
+            yield from _with_splits(plan, programs, problem, gpu)
+
+
+def _with_splits(plan: Plan, programs: int, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+    most = min(MAX_SPLITS, ceil_div(problem.keys, plan.keys))
+    counts = {1, *(waves * gpu.multiprocessors // programs for waves in (1, 2, 3, 4))}
+    return (replace(plan, splits=n) for n in sorted({max(1, min(count, most)) for count in counts}))

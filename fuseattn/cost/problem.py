@@ -49,15 +49,22 @@ class Problem:
     staged_itemsize: int = 0  # of a matrix of biases or a mask that TMA can fetch, if there is one
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
     exact_softmax: bool = False  # whether the lazy softmax is ruled out, by a use of the true maximum or by dropout
+    latent: bool = False  # whether the values are part of the keys, and `key_size` counts only the rest
+    batch_invariant: bool = False
     on_queries: RowWork | None = None
     on_keys: RowWork | None = None
     on_values: RowWork | None = None
     on_result: RowWork | None = None
 
     @property
+    def summed_size(self) -> int:
+        """The length of a dot product."""
+        return self.key_size + self.value_size * self.latent
+
+    @property
     def query_bytes(self) -> int:
         """Of the queries and the result."""
-        return self.heads * self.group * self.queries * (self.key_size + self.value_size) * self.itemsize
+        return self.heads * self.group * self.queries * (self.summed_size + self.value_size) * self.itemsize
 
     @property
     def key_bytes(self) -> int:
@@ -67,7 +74,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Plan:
-    kernel: str  # "hopper", "portable" or "decode"
+    kernel: str  # "hopper", "portable", "decode" or "latent"
     rows: int
     keys: int
     warps: int
@@ -85,4 +92,4 @@ class Plan:
 
     @property
     def variant(self) -> str:
-        return "decode" if self.kernel == "decode" else "prefill"
+        return "decode" if self.kernel in ("decode", "latent") else "prefill"

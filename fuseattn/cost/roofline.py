@@ -13,6 +13,7 @@ from .gpus import Gpu
 from .problem import Plan, Problem, ceil_div, power_of_two
 from .steps import L2_SPEEDUP, MEMORY_LATENCY, item_seconds, step_seconds
 
+FEW_QUERIES = 32
 _LAUNCH_SECONDS = 2e-6
 _ATTAINED_BANDWIDTH = 0.92
 _ASSUMED_DENSITY = 0.6  # of a mask that depends on data, though one row may still visit every key
@@ -43,7 +44,11 @@ def ranked(problem: Problem, gpu: Gpu, variant: str | None = None) -> list[Estim
 def _few_rows(problem: Problem, gpu: Gpu) -> bool:
     """Whether a head's queries leave a tile, or all tiles leave the GPU, mostly empty. Only then can split-K help."""
     tiles = problem.heads * problem.group * ceil_div(problem.queries, 64)
-    return problem.queries <= 32 or (2 * tiles <= gpu.multiprocessors and problem.keys >= 4 * problem.queries)
+    return (
+        problem.latent
+        or problem.queries <= FEW_QUERIES
+        or (2 * tiles <= gpu.multiprocessors and problem.keys >= 4 * problem.queries)
+    )
 
 
 def estimate(plan: Plan, problem: Problem, gpu: Gpu) -> Estimate:
@@ -70,7 +75,7 @@ def estimate(plan: Plan, problem: Problem, gpu: Gpu) -> Estimate:
         programs * min(plan.rows, problem.queries * plan.packed) * problem.value_size * 4 * (plan.splits > 1)
     )
     key_bytes = _key_traffic(plan, problem, gpu)
-    from_hbm = (problem.query_bytes + key_bytes * (density if plan.kernel == "decode" else 1)) / bandwidth
+    from_hbm = (problem.query_bytes + key_bytes * (density if plan.variant == "decode" else 1)) / bandwidth
     from_l2 = (
         (busiest + waves * (plan.kernel != "hopper")) * tile_bytes / (bandwidth * L2_SPEEDUP / gpu.multiprocessors)
     )
@@ -96,7 +101,7 @@ def _key_traffic(plan: Plan, problem: Problem, gpu: Gpu) -> int:
 
 
 def _resident_programs(plan: Plan, problem: Problem, gpu: Gpu) -> int:
-    if plan.kernel == "hopper":
+    if plan.kernel in ("hopper", "latent"):
         return plan.resident
     threads = 32 * plan.warps
     registers = min(255, 64 + plan.rows * (power_of_two(problem.value_size) + 2 * plan.keys) // threads)

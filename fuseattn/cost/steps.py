@@ -11,6 +11,7 @@ from .problem import Plan, Problem, RowWork, head_chunks, power_of_two
 MEMORY_LATENCY = 0.7e-6
 L2_SPEEDUP = 1.8  # over HBM
 _ATTAINED_FLOPS = 0.81  # at the clock that the power limit then leaves
+_LATENT_FLOPS = 0.65
 _LAZY_FLOPS, _EXACT_FLOPS, _MASKED_FLOPS = 19, 36, 99  # that a warpgroup's softmax takes the time of, for each score
 _EXPOSED = {"softmax": 0.55, "first": 1.3, "none": 1.8}  # how much of its matmuls' time a warpgroup waits, by overlap
 
@@ -19,7 +20,9 @@ def step_seconds(plan: Plan, problem: Problem, gpu: Gpu) -> float:
     if plan.kernel == "hopper":
         return _hopper_step(plan, problem, gpu)
     scores = plan.rows * plan.keys
-    width = power_of_two(problem.key_size) + power_of_two(problem.value_size)
+    width = power_of_two(problem.key_size) + power_of_two(problem.value_size) * (1 + problem.latent)
+    if plan.kernel == "latent":
+        return 2 * scores * width / (gpu.half_flops * _LATENT_FLOPS) * gpu.multiprocessors
     rate = gpu.half_flops * 0.575 if problem.itemsize == 2 else gpu.single_flops * 0.31
     matmuls = 2 * scores * width / (rate if plan.rows >= 64 else rate / 2)
     softmax = scores * (22 + 2 * problem.score_operations + 16 * problem.score_loads) / gpu.single_flops

@@ -283,6 +283,8 @@ def _where(_: DType, condition: Expr, chosen: Expr, other: Expr) -> Expr | None:
 
 
 def _cast(dtype: DType, expr: Expr) -> Expr | None:
+    if dtype.is_float and expr.dtype.is_byte:  # any float holds it exactly
+        return expr if expr.dtype.is_float else node("cast", DType.FLOAT32, [expr])
     if dtype.is_float:
         return expr if expr.dtype is dtype or (expr.dtype.is_float and dtype is DType.FLOAT32) else None
     low, high = dtype.limits

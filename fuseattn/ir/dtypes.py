@@ -22,14 +22,23 @@ class DType(enum.Enum):
     FLOAT16 = "f16"
     BFLOAT16 = "bf16"
     FLOAT32 = "f32"
+    # These are only ever loaded.
+    INT8 = "i8"
+    UINT8 = "u8"
+    FLOAT8_E4M3 = "e4m3"
+    FLOAT8_E5M2 = "e5m2"
 
     @property
     def is_float(self) -> bool:
-        return self in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+        return self in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT8_E4M3, DType.FLOAT8_E5M2)
 
     @property
     def is_int(self) -> bool:
-        return self in (DType.INT32, DType.INT64)
+        return self in (DType.INT32, DType.INT64, DType.INT8, DType.UINT8)
+
+    @property
+    def is_byte(self) -> bool:
+        return self in BYTE_DTYPES.values()
 
     @property
     def is_half(self) -> bool:
@@ -41,7 +50,9 @@ class DType(enum.Enum):
             return -math.inf, math.inf
         if self is DType.BOOL:
             return False, True
-        half = 2**31 if self is DType.INT32 else 2**63
+        if self is DType.UINT8:
+            return 0, 255
+        half = 2 ** (8 * TORCH_DTYPES[self].itemsize - 1)
         return -half, half - 1
 
     def convert(self, number: Number) -> Number:
@@ -49,8 +60,8 @@ class DType(enum.Enum):
         if self is DType.BOOL:
             return bool(number)
         if self.is_int:
-            low = int(self.limits[0])
-            return (int(number) - low) % (-2 * low) + low
+            low, high = map(int, self.limits)
+            return (int(number) - low) % (high - low + 1) + low
         single = _round_trip("f", float(number))
         if self is DType.FLOAT16:
             return _round_trip("e", single)
@@ -77,3 +88,10 @@ TORCH_DTYPES = {
     DType.FLOAT32: torch.float32,
 }
 FROM_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+BYTE_DTYPES = {
+    torch.int8: DType.INT8,
+    torch.uint8: DType.UINT8,
+    torch.float8_e4m3fn: DType.FLOAT8_E4M3,
+    torch.float8_e5m2: DType.FLOAT8_E5M2,
+}
+TORCH_DTYPES |= {ours: theirs for theirs, ours in BYTE_DTYPES.items()}

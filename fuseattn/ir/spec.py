@@ -12,6 +12,7 @@ from .table import OPS
 VARIANTS = ("prefill", "decode")
 MAX_NODES = 200
 MAX_HEAD_SIZE = 256
+MAX_LATENT_SIZES = (512, 128)  # of the values, and of what follows them in the keys
 
 _ROW = {"batch", "head", "group", "query", "scalar", "load"}
 _KEY_ROW = {"batch", "head", "key", "scalar", "load"}
@@ -38,6 +39,8 @@ class Spec:
     autotune: bool = False  # whether to time the cost model's best plans
     kept: Expr | None = None  # where this is false, a weight counts in the row's sum but weighs no value: dropout
     any_shift: bool = False  # whether the results may take any point near the row's maximum for that maximum
+    latent: bool = False  # whether a key is its value, followed by the features of K
+    batch_invariant: bool = False  # whether a sequence's result must not depend on the rest of its batch
 
     def __post_init__(self) -> None:
         _check_root("score", self.score, SCORE_READS | {"score"})
@@ -49,7 +52,9 @@ class Spec:
                 _check_root("operand", operand, allowed | {"feature"})
         if self.kept is not None:
             _check_root("dropout", self.kept, SCORE_READS, is_condition=True)
-        if not self.dtype.is_float:
+        if self.latent and self.operands[0]:
+            raise SpecError("the queries of latent attention cannot be computed")
+        if not self.dtype.is_float or self.dtype.is_byte:
             raise SpecError(f"the result cannot have type {self.dtype.value}")
         if sorted(self.layout) != list(range(5)):
             raise SpecError(f"the layout {self.layout} is no order of five axes")
@@ -90,7 +95,7 @@ def verify(op: str, dtype: DType, args: tuple[Expr, ...]) -> None:
             valid = _kind(dtype) == ("b" if row.predicate else kinds[-1])
     else:
         valid = not args and op in {"const", "scalar", "score", "weighted", *_STATISTICS, *AXES}
-    if not valid:
+    if not valid or (dtype.is_byte and op != "load"):
         raise SpecError(f"{op[:40]!r} cannot give {dtype.value} from ({', '.join(arg.dtype.value for arg in args)})")
 
 

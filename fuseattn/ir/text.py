@@ -16,20 +16,15 @@ from .masks import Mask
 from .spec import MAX_NODES, SCORE_READS, Spec, SpecError, verify
 
 _NAMED = {leaf.op: leaf for leaf in (SCORE, ROW_MAX, ROW_SUM, WEIGHTED)} | {"True": const(True), "False": const(False)}
-_OPTIONAL_WORDS = ("variant", "q", "k", "v", "autotune", "kept", "any_shift")
-_SPEC_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", *_OPTIONAL_WORDS)
+_EXPRESSIONS = ("q", "k", "v", "kept")
+_FLAGS = ("autotune", "any_shift", "latent", "batch_invariant")
+_SPEC_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", "variant", *_EXPRESSIONS, *_FLAGS)
 
 
 def spec_text(spec: Spec) -> str:
-    words = [
-        [spec.score],
-        [spec.output],
-        [spec.dtype.value],
-        spec.layout,
-        spec.row_outputs,
-        *([word] if word else [] for word in (spec.variant, *spec.operands, spec.autotune, spec.kept, spec.any_shift)),
-    ]
-    return _text(dict(zip(_SPEC_FIELDS, words, strict=True)))
+    optional = (spec.variant, *spec.operands, spec.kept, *(getattr(spec, flag) for flag in _FLAGS))
+    words = [[spec.score], [spec.output], [spec.dtype.value], spec.layout, spec.row_outputs]
+    return _text(dict(zip(_SPEC_FIELDS, [*words, *([word] if word else [] for word in optional)], strict=True)))
 
 
 def mask_text(mask: Mask) -> str:
@@ -67,20 +62,18 @@ def parse_spec(text: str) -> Spec:
     names, fields = _statements(text, _SPEC_FIELDS)
     try:
         (score,), (output,), (dtype,) = (fields[name] for name in _SPEC_FIELDS[:3])
-        (variant,), (q,), (k,), (v,), (autotune,), (kept,), (any_shift,) = (
-            fields.get(name, [""]) for name in _OPTIONAL_WORDS
-        )
+        optional = {name: word for name in _SPEC_FIELDS[5:] for (word,) in [fields.get(name, [""])]}
         layout = tuple(map(int, fields["layout"]))
     except (KeyError, ValueError) as error:
         raise SpecError(f"a field is missing or malformed: {error}") from None
     rows = tuple(_operand(word, names) for word in fields.get("row_outputs", ()))
-    for name, word in (("autotune", autotune), ("any_shift", any_shift)):
-        if word not in ("", "True"):
-            raise SpecError(f"{name} cannot be {word[:60]!r}")
-    queries, keys, values, keeps = (_operand(word, names) if word else None for word in (q, k, v, kept))
+    for name in _FLAGS:
+        if optional[name] not in ("", "True"):
+            raise SpecError(f"{name} cannot be {optional[name][:60]!r}")
+    q, k, v, kept = (_operand(optional[name], names) if optional[name] else None for name in _EXPRESSIONS)
     roots = _operand(score, names), _operand(output, names)
-    operands = queries, keys, values
-    return Spec(*roots, _dtype(dtype), layout, rows, variant or None, operands, bool(autotune), keeps, bool(any_shift))
+    flags: dict[str, Any] = {name: bool(optional[name]) for name in _FLAGS}
+    return Spec(*roots, _dtype(dtype), layout, rows, optional["variant"] or None, (q, k, v), kept=kept, **flags)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -55,6 +55,7 @@ def blocks(call: Call) -> Iterator[Block]:
     ]
     for batch, head in itertools.product(*cuts[:2]):
         k, v = (_operand(call, n, (batch, head, slice(0, 1), slice(0, call.k.shape[3])))[:, :, 0] for n in (1, 2))
+        k = torch.cat([v, k], -1) if call.spec.latent else k
         for group, query in itertools.product(*cuts[2:]):
             yield _block(call, (batch, head, group, query), k, v)
 

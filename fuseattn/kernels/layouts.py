@@ -23,6 +23,8 @@ def readable_by_tma(tensor: Tensor) -> bool:
 
 def suits_tma(call: Call) -> bool:
     half = call.q.dtype == call.v.dtype and call.q.element_size() == 2
+    if call.spec.latent:  # its kernel fetches only the cache by TMA
+        return half and readable_by_tma(call.k) and readable_by_tma(call.v)
     if not half or call.q.shape[4] % 8 or not readable_by_tma(call.out):
         return False
     repeated = any(

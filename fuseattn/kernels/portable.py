@@ -46,6 +46,40 @@ def _computed(
 
 
 @triton.jit
+def _tile(
+    row: tl.constexpr,
+    operand: tl.tuple,
+    first: tl.tensor,
+    rows: tl.tuple,
+    captured: tl.tuple,
+    PIECE: tl.constexpr,
+    SIZE: tl.constexpr,
+    GUARD: tl.constexpr,
+) -> tl.tensor:
+    """Of K or V. `first` points to the tile that starts at key zero."""
+    at, start, key, nearest = rows
+    if PIECE:
+        tile = _computed(row, at, nearest, captured, operand[0].dtype.element_ty, PIECE, first.shape[1])
+    else:
+        tile = load_rows(first + start.to(tl.int64) * operand[4], key < captured[1], SIZE, GUARD)
+    return tile
+
+
+@triton.jit
+def _load_queries(
+    q: tl.tuple,
+    at: tl.tuple,
+    query: tl.tensor,
+    queries: tl.tensor,
+    FIRST: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    feature = tl.arange(0, WIDTH)[None, :]
+    return tl.load(rows_of(q, at, query[:, None], feature + FIRST), (query[:, None] < queries) & (feature < SIZE), 0.0)
+
+
+@triton.jit
 def _sweep(
     state: tl.tuple,
     operands: tl.tuple,
@@ -69,11 +103,12 @@ def _sweep(
         start = key_start(step, walk, schedule, tiles)
         key = start + offsets
         nearest = tl.minimum(key, captured[1] - 1) if guard else key
-        if site.k_piece:
-            k_tile = _computed(site.k, shared, nearest, captured, q.dtype, site.k_piece, tiles.key_width)
-        else:
-            k_tile = load_rows(k_first + start.to(tl.int64) * k[4], key < captured[1], tiles.key_size, guard)
-        dots = tl.dot(q, tl.trans(k_tile), input_precision=tiles.precision)
+        rows = (shared, start, key, nearest)
+        k_tile = _tile(site.k, k, k_first, rows, captured, site.k_piece, tiles.key_size, guard)
+        dots = tl.dot(q[0], tl.trans(k_tile), input_precision=tiles.precision)
+        if len(q) == 2:
+            v_tile = _tile(site.v, v, v_first, rows, captured, site.v_piece, tiles.value_size, guard)
+            dots = tl.dot(q[1], tl.trans(v_tile), dots, input_precision=tiles.precision)
         if MASKED:
             scores = site.masked((dots,), at, query[:, None], key[None, :], captured)
         else:
@@ -82,12 +117,8 @@ def _sweep(
         row_sum = row_sum * decay + tl.sum(weights, 1)
         if site.drops:
             weights = tl.where(site.kept((), at, query[:, None], key[None, :], captured), weights, 0.0)
-        if site.v_piece:
-            v_tile = _computed(
-                site.v, shared, nearest, captured, v[0].dtype.element_ty, site.v_piece, tiles.value_width
-            )
-        else:
-            v_tile = load_rows(v_first + start.to(tl.int64) * v[4], key < captured[1], tiles.value_size, guard)
+        if len(q) == 1:
+            v_tile = _tile(site.v, v, v_first, rows, captured, site.v_piece, tiles.value_size, guard)
         weights = weights.to(v_tile.dtype)
         weighted = tl.dot(weights, v_tile, weighted * decay[:, None], input_precision=tiles.precision)
     return weighted, row_max, row_sum
@@ -97,12 +128,14 @@ def _sweep(
 def _begin(
     q: tl.tuple, at: tl.tuple, query: tl.tensor, captured: tl.tuple, site: tl.constexpr, tiles: tl.constexpr
 ) -> tl.tuple:
+    """The queries are a tuple: what meets K and, if the keys are latent, what meets V."""
     if site.q_piece:
-        q_tile = _computed(site.q, at, query, captured, q[0].dtype.element_ty, site.q_piece, tiles.key_width)
+        q_tile = (_computed(site.q, at, query, captured, q[0].dtype.element_ty, site.q_piece, tiles.key_width),)
     else:
-        feature = tl.arange(0, tiles.key_width)[None, :]
-        valid = (query[:, None] < captured[0]) & (feature < tiles.key_size)
-        q_tile = tl.load(rows_of(q, at, query[:, None], feature), valid, 0.0)
+        first: tl.constexpr = tiles.value_size if site.latent else 0
+        q_tile = (_load_queries(q, at, query, captured[0], first, tiles.key_size, tiles.key_width),)
+        if site.latent:
+            q_tile += (_load_queries(q, at, query, captured[0], 0, tiles.value_size, tiles.value_width),)
     state = (
         tl.zeros([tiles.rows, tiles.value_width], tl.float32),
         tl.full([tiles.rows], LOWEST, tl.float32),
@@ -161,6 +194,54 @@ def fuseattn_prefill(
 
 
 @triton.jit
+def decode_place(
+    grid: tl.tuple, captured: tl.tuple, schedule: tl.tuple, site: tl.constexpr, tiles: tl.constexpr
+) -> tl.tuple:
+    """A program's first head and row, their walk, its steps of that, and its split."""
+    heads, groups, row_tiles, splits = grid
+    split, owner = tl.program_id(0) % splits, tl.program_id(0) // splits // row_tiles
+    first_row = tl.program_id(0) // splits % row_tiles * tiles.rows
+    packs = groups // tiles.packed
+    at = (owner // packs // heads, owner // packs % heads, owner % packs * tiles.packed)
+    last_query = tl.minimum((first_row + tiles.rows - 1) // tiles.packed, captured[0] - 1)
+    walk = plan_walk(at, first_row // tiles.packed, last_query, captured, schedule, site, tiles)
+    # The first splits hold the masked tiles, so they are the ones to get a smaller share.
+    share, extra = walk[1] // splits, splits - walk[1] % splits
+    steps = (split * share + tl.maximum(split - extra, 0), (split + 1) * share + tl.maximum(split + 1 - extra, 0))
+    return at, first_row, walk, steps, split
+
+
+@triton.jit
+def decode_rows(place: tl.tuple, within: tl.tensor, tiles: tl.constexpr) -> tl.tuple:
+    """The heads and the queries of a tile's rows."""
+    at, row = place[0], place[1] + within
+    return (at[0], at[1], at[2] + row % tiles.packed), row // tiles.packed
+
+
+@triton.jit
+def finish_split(
+    state: tl.tuple,
+    results: tl.tuple,
+    at: tl.tuple,
+    query: tl.tensor,
+    feature: tl.tensor,
+    split: tl.tensor,
+    captured: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    if tiles.merge_splits:
+        partial, grid = results[2:]
+        slot = ((at[0].to(tl.int64) * grid[0] + at[1]) * grid[1] + at[2]) * captured[0] + query
+        slot = slot * grid[3] + split
+        tl.store(partial[0] + slot * tiles.value_width + feature, state[0], query < captured[0])
+        tl.store(partial[1] + slot * 2, state[1], query < captured[0])
+        tl.store(partial[1] + slot * 2 + 1, state[2], query < captured[0])
+    else:
+        _finish(state, results[:2], at, query, feature, captured, site)
+
+
+@triton.jit
 def fuseattn_decode(
     q: tl.tuple,
     k: tl.tuple,
@@ -175,34 +256,17 @@ def fuseattn_decode(
     tiles: tl.constexpr,
 ) -> None:
     """Each program takes a share of the walk. A tile's rows run over `tiles.packed` heads, then over queries."""
-    heads, groups, row_tiles, splits = grid
-    split, owner = tl.program_id(0) % splits, tl.program_id(0) // splits // row_tiles
-    first_row = tl.program_id(0) // splits % row_tiles * tiles.rows
-    packs = groups // tiles.packed
-    first_at = (owner // packs // heads, owner // packs % heads, owner % packs * tiles.packed)
-    row = first_row + tl.arange(0, tiles.rows)
-    query = row // tiles.packed
-    at = (first_at[0], first_at[1], first_at[2] + row[:, None] % tiles.packed)
-    last_query = tl.minimum((first_row + tiles.rows - 1) // tiles.packed, captured[0] - 1)
-    walk = plan_walk(first_at, first_row // tiles.packed, last_query, captured, schedule, site, tiles)
-    # The first splits hold the masked tiles, so they are the ones to get a smaller share.
-    share, extra = walk[1] // splits, splits - walk[1] % splits
-    steps = (split * share + tl.maximum(split - extra, 0), (split + 1) * share + tl.maximum(split + 1 - extra, 0))
+    place = decode_place(grid, captured, schedule, site, tiles)
+    walk, steps, split = place[2:]
+    row = tl.arange(0, tiles.rows)
+    at, query = decode_rows(place, row[:, None], tiles)[0], decode_rows(place, row, tiles)[1]
     q_tile, state = _begin(q, at, query, captured, site, tiles)
     operands = (q_tile, k, v, schedule)
     if tiles.overlap_launch:
         tl.extra.cuda.gdc_launch_dependents()
     weighted, row_max, row_sum = _sweep(state, operands, steps, walk, at, query, captured, site, tiles, True)
-    feature = tl.arange(0, tiles.value_width)[None, :]
-    query = query[:, None]
-    if tiles.merge_splits:
-        slot = ((at[0].to(tl.int64) * heads + at[1]) * groups + at[2]) * captured[0] + query
-        slot = slot * splits + split
-        tl.store(partial[0] + slot * tiles.value_width + feature, weighted, query < captured[0])
-        tl.store(partial[1] + slot * 2, row_max[:, None], query < captured[0])
-        tl.store(partial[1] + slot * 2 + 1, row_sum[:, None], query < captured[0])
-    else:
-        _finish((weighted, row_max[:, None], row_sum[:, None]), (out, row_out), at, query, feature, captured, site)
+    state, feature = (weighted, row_max[:, None], row_sum[:, None]), tl.arange(0, tiles.value_width)[None, :]
+    finish_split(state, (out, row_out, partial, grid), at, query[:, None], feature, split, captured, site, tiles)
 
 
 @triton.jit

@@ -1,11 +1,13 @@
-"""Prepares launches of the portable kernels."""
+"""Prepares launches of the portable kernels, and of the latent one, which splits and merges as they do."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
+from ..cost.candidates import latent_widths
 from ..cost.gpus import Gpu
 from ..cost.problem import Plan, ceil_div, power_of_two
 from .call import Call
@@ -29,6 +31,7 @@ class Tiles:
     key_width: int
     value_size: int
     value_width: int
+    stages: int
     precision: str
     packed: int
     merge_splits: int  # a power of two, or zero for no merge
@@ -36,26 +39,33 @@ class Tiles:
 
 
 def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
-    batch, heads, group, queries, key_size = like.q.shape
-    value_size = like.v.shape[4]
+    batch, heads, group, queries, _ = like.q.shape
+    key_size, value_size = like.k.shape[4], like.v.shape[4]
+    on_hopper = plan.kernel == "latent"
+    widths = latent_widths(key_size, value_size) if on_hopper else (power_of_two(key_size), power_of_two(value_size))
     splits = plan.splits > 1
     tiles = Tiles(
         *walk_constants(like, plan),
         key_size,
-        power_of_two(key_size),
+        widths[0],
         value_size,
-        power_of_two(value_size),
+        widths[1],
+        plan.stages,
         float32_precision(),
         plan.packed,
         merge_splits=power_of_two(plan.splits, 2) if splits else 0,
-        overlap_launch=splits and gpu.capability >= (9, 0) and not INTERPRETING,
+        overlap_launch=splits and gpu.capability >= (9, 0) and not INTERPRETING and not on_hopper,
     )
     site = SiteArguments(like, tiles.ragged)
     fixed = (site_functions(like.spec, site.setting), constants(tiles))
     row_tiles = ceil_div(queries * plan.packed, plan.rows)
     programs = batch * heads * (group // plan.packed) * row_tiles * plan.splits
     kernel = fuseattn_prefill if plan.kernel == "portable" else fuseattn_decode
-    attend = Launcher(kernel, programs, num_warps=plan.warps, num_stages=plan.stages)
+    attend: Callable[..., None] = Launcher(kernel, programs, num_warps=plan.warps, num_stages=plan.stages)
+    if on_hopper:
+        from .hopper.launch import latent_launcher
+
+        attend = latent_launcher(like, programs, plan.keys, widths)
     grid = (heads, group, row_tiles, plan.splits)
     rows = batch * heads * group * queries
     merge_warps = min(8, max(1, tiles.merge_splits * tiles.value_width // 1024))

@@ -127,11 +127,12 @@ def _ranges(spec: Spec, setting: Setting) -> SiteSource:
 
 def _operands(spec: Spec, setting: Setting) -> SiteSource:
     """A function for each operand that the kernel computes. It gives the row in pieces, whose width is a fact."""
-    functions, facts = [], {}
+    functions, facts = [], dict[str, Any](latent=spec.latent)
     key_size, value_size = setting.head_sizes
     for name, row, size in zip("qkv", spec.operands, (key_size, key_size, value_size), strict=True):
         facts[f"{name}_piece"] = 0
         if row is None:
+            facts[name] = 0  # in place of the function
             continue
         printer = Printer(setting.signature, setting.half, in_range=["key", "feature"])
         if found := pieces(row, size):

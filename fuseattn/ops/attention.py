@@ -68,7 +68,8 @@ def fill_results(
 ) -> None:
     parsed, captured = parse_spec(spec), Captured(tensors, scalars)
     _check_captured(parsed, captured)
-    if not 0 < k.shape[3] == v.shape[3] < INDEX_LIMIT or q.shape[3] >= INDEX_LIMIT or q.shape[4] != k.shape[4]:
+    key_size = k.shape[4] + v.shape[4] * parsed.latent
+    if not 0 < k.shape[3] == v.shape[3] < INDEX_LIMIT or q.shape[3] >= INDEX_LIMIT or q.shape[4] != key_size:
         raise ValueError(f"fuseattn::attention cannot pair queries {q.shape} with keys {k.shape} and values {v.shape}")
     if out.numel():
         k, v = (t.expand(*q.shape[:2], 1, -1, -1) for t in (k, v))

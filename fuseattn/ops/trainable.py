@@ -43,8 +43,8 @@ def _trainable_attention(
 ) -> tuple[Tensor, Tensor]:
     """An `exposed` result may be written to, so the backward pass gets a copy of its own."""
     site, attend = parse_spec(spec), torch.ops.fuseattn.attention_forward
-    if any(site.operands) or "feature" in site.output.reads:
-        raise SpecError("a site that trains absorbs no work on its operands or its result")
+    if any(site.operands) or "feature" in site.output.reads or site.latent:
+        raise SpecError("a site that trains takes plain operands, and absorbs no work on its result")
     k, v = (t.expand(*q.shape[:2], 1, -1, -1) for t in (k, v))
     gain = row_gain(site)
     copies = exposed and gain is None and torch.is_grad_enabled()

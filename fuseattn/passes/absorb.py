@@ -10,7 +10,7 @@ from ..ir.expr import walk
 from ..ir.spec import MAX_NODES
 from .contractions import Candidate
 from .match import Attention, Match, match
-from .neighbours import can_wait, lift_prologue
+from .neighbours import Prologue, can_wait, lift_prologue, owned_by
 from .normalisers import MATMULS
 from .refusal import NotAttention, Refusal
 from .sizes import Sizes, product
@@ -56,7 +56,9 @@ def with_prologues(found: Match, sizes: Sizes, pays: Pays) -> Match:
     if len(found.attentions) > 1:
         return found
     # The keys' work is repeated for each tile of queries, so their number must be known.
-    for which in range(3 if isinstance(found.attentions[0].axes.size("query"), int) else 1):
+    for which in range(
+        found.attentions[0].spec.latent, 3 if isinstance(found.attentions[0].axes.size("query"), int) else 1
+    ):
         with contextlib.suppress(Refusal):
             found = _with_prologue(found, which, sizes, pays)
     return found
@@ -64,30 +66,37 @@ def with_prologues(found: Match, sizes: Sizes, pays: Pays) -> Match:
 
 def _with_prologue(found: Match, which: int, sizes: Sizes, pays: Pays) -> Match:
     (attention,) = found.attentions
-    operand, axes = attention.operands[which], attention.axes
-    root, features = operand.view.value, axes.of_operand(which)[4]
-    kept = [*(other.view.value for other in attention.operands if other is not operand), *attention.slots.tensors]
+    operand, features = attention.operands[which], attention.axes.of_operand(which)[4]
+    root, axes = operand.view.value, replace(attention.axes, feature=features)
     elements = sizes.count(variable.size for variable in operand.view.variables)
-    if elements != sizes.count(root.shape):
+    if attention.spec.operands[which] or elements != sizes.count(root.shape):
         return found
     if not isinstance(product(variable.size for variable in features), int):
         return found
-    axes = replace(axes, feature=features)
-    prologue = lift_prologue(attention.indexer, operand, axes, attention.slots, found.region, kept)
-    if prologue is None or not can_wait(prologue.loaded, found.result.value.step, root):
+    kept = [*(other.view.value for other in attention.operands if other is not operand), *attention.slots.tensors]
+    owned = owned_by(found.region, [*operand.bypassed[:1], root], kept)
+    prologue = lift_prologue(attention.indexer, operand, axes, attention.slots, owned)
+    if prologue is None or prologue.expr.op == "load" or not can_wait(prologue.loaded, found.result.value.step, root):
         return found
     # Where Inductor runs a kernel over the operand anyway, as for a layer norm, that one does this work for free.
     if any(sizes.count(value.shape) >= elements and not _is_stored(value) for value in prologue.loaded):
         return found
+    wider = absorbing(found, which, prologue)
+    return (
+        wider if wider and pays(wider.attentions[0], attention, elements * attention.dtypes[which].itemsize) else found
+    )
+
+
+def absorbing(found: Match, which: int, prologue: Prologue) -> Match | None:
+    """None where the spec would grow too large."""
+    (attention,) = found.attentions
     rows = tuple(prologue.expr if n == which else row for n, row in enumerate(attention.spec.operands))
     spec = replace(attention.spec, operands=(rows[0], rows[1], rows[2]))
-    wider = replace(attention, spec=spec, slots=prologue.slots)
-    small = sum(bool(expr.args) for expr in walk(*spec.roots)) <= MAX_NODES
-    if not small or not pays(wider, attention, elements * attention.dtypes[which].itemsize):
-        return found
+    if sum(bool(expr.args) for expr in walk(*spec.roots)) > MAX_NODES:
+        return None
     return replace(
         found,
-        attentions=(wider,),
+        attentions=(replace(attention, spec=spec, slots=prologue.slots),),
         absorbed=found.absorbed | prologue.absorbed,
         bypassed=found.bypassed | prologue.absorbed,
     )

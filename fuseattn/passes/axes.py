@@ -26,6 +26,7 @@ class Axes:
     key: Sequence[Variable]
     feature: Sequence[Variable]  # of the values and the result
     summed: Sequence[Variable]  # the features of the queries and keys
+    rest: Sequence[Variable] = ()  # of latent keys: the features that follow the values
 
     def size(self, name: str) -> Size:
         return product(variable.size for variable in getattr(self, name))
@@ -37,7 +38,7 @@ class Axes:
     def of_operand(self, which: int) -> tuple[Sequence[Variable], ...]:
         """The five axes of Q, K or V."""
         rows = (self.batch, self.head, (), self.key) if which else self.rows
-        return *rows, self.feature if which == 2 else self.summed
+        return *rows, (self.summed, self.rest or self.summed, self.feature)[which]
 
 
 def split_batch(

@@ -37,6 +37,7 @@ class RangeCheck:
     indices: Value
     low: Size
     size: Size
+    of_operand: bool = False
 
 
 class Lifter:
@@ -185,7 +186,7 @@ class Lifter:
             raise Unsupported
         expr = self.lift(indices, index)
         position, sizes = self.indexer.position(expr), self.indexer.sizes
-        check = RangeCheck(indices, -size if wraps else 0, size)
+        check = RangeCheck(_before_broadcast(indices), -size if wraps else 0, size)
         if sizes.count(variable.size for variable in variables_in(index)) < sizes.count(indices.shape):
             self.checks.append(check)  # eager also reads the indices that the site does not
         limits = self.indexer.limits(position)
@@ -219,6 +220,12 @@ class Lifter:
         if result is None:
             raise Unsupported
         return result
+
+
+def _before_broadcast(indices: Value) -> Value:
+    while indices.name in ("expand", "unsqueeze", "repeat") and 0 not in indices.shape:
+        indices = indices.inputs[0]
+    return indices
 
 
 def _clamp(position: Expr, length: Expr) -> Expr:

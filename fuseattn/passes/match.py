@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..ir.build import apply, rewrite, substitute, where
+from ..ir.build import apply, rewrite, where
 from ..ir.derivatives import frozen, frozen_inside
 from ..ir.dtypes import FROM_TORCH, DType
-from ..ir.expr import WEIGHTED, Expr, const, find, walk
-from ..ir.spec import MAX_HEAD_SIZE, MAX_NODES, Spec
+from ..ir.expr import WEIGHTED, Expr, const, walk
+from ..ir.spec import MAX_HEAD_SIZE, MAX_LATENT_SIZES, MAX_NODES, Spec
 from . import legality, normalisers, refusal
 from .axes import Axes, Slots, split_batch
 from .contractions import Candidate, as_contraction, between, first_matmuls
+from .dots import DotFinder, Dots, products_in
 from .index import Indexer, Restart, Variable, variables_in, variables_of
 from .lift import Lifter, RangeCheck
 from .neighbours import Epilogue, lift_epilogue
@@ -29,6 +30,7 @@ from .trace import Value
 from .views import source_of
 
 _MAX_RESTARTS = 64
+_HEAD_LIMITS = (("summed", MAX_HEAD_SIZE), ("feature", MAX_HEAD_SIZE))
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,21 @@ class Attention:
     indexer: Indexer
     trains: bool
     sharding: Sharding  # the axes and views are those of this rank's part
+    rest_of_q: Operand | None = None  # of latent attention, where two matmuls are added
 
     @property
     def device(self) -> torch.device:
         return self.operands[0].view.value.fake.device
 
     @property
+    def stored_operands(self) -> list[Operand]:
+        """Those that the operator is given as tensors."""
+        given = (operand for operand, row in zip(self.operands, self.spec.operands, strict=True) if not row)
+        return [*given, *filter(None, [self.rest_of_q])]
+
+    @property
     def inputs(self) -> list[Value]:
-        given = (operand.view.value for operand, row in zip(self.operands, self.spec.operands, strict=True) if not row)
-        return [*given, *self.slots.tensors]
+        return [*(operand.view.value for operand in self.stored_operands), *self.slots.tensors]
 
 
 @dataclass(frozen=True)
@@ -150,9 +158,9 @@ class _Attempt:
         self.frozen_weights = weights.op == "frozen"
         factors = normalisers.factors(weights.args[0] if self.frozen_weights else weights, may_drop=True)
         terms = [normalisers.undropped(term)[0] for term in factors]
-        products = {score: self._product_of(score) for score in terms}
-        firsts = {leaf.value[0] for leaf in products.values()}
-        if biases := {leaf.value[0] for score in terms for leaf in _products_in(score)} - firsts:
+        operands = {term: self._operands(term, factor) for term, factor in factors.items()}
+        firsts = {matmul for dots, _, _ in operands.values() for matmul in dots.matmuls}
+        if biases := {leaf.value[0] for score in terms for leaf in products_in(score)} - firsts:
             raise _Biases(biases)
         contractions = filter(None, (*map(as_contraction, firsts), self.candidate.second))
         region = self.interior.union(*(contraction.values for contraction in contractions))
@@ -162,69 +170,49 @@ class _Attempt:
         attentions = []
         for (term, factor), score in zip(factors.items(), terms, strict=True):
             own = {view: expr for view, expr in statistics.items() if score in normalisers.scores_in(expr)}
-            attentions.append(self._attention(term, factor, products[score], own, alone=len(terms) == 1))
+            attentions.append(self._attention(term, factor, operands[term], own, alone=len(terms) == 1))
         lifted = self.lifter.lifted.items()
         followed = {value for (value, _), expr in lifted if expr.op != "load" or expr.value is not value}
-        stepped_over = (value for a in attentions for operand in a.operands for value in operand.bypassed)
+        stepped_over = (value for a in attentions for operand in a.stored_operands for value in operand.bypassed)
         absorbed = self.side_values.union(self.tail, stepped_over) - region
         result = common(attention.sharding for attention in attentions).result(self._result)
         return Match(tuple(attentions), result, frozenset(region), absorbed.union(followed - region), absorbed)
 
-    def _product_of(self, score: Expr) -> Expr:
-        """Among the matmuls that a score reads, the one of queries and keys."""
-        leaves = _products_in(score)
-        regular = [leaf for leaf in leaves if self._key_side(leaf) is not None]
-        if not regular or len({leaf.value[0] for leaf in leaves}) < len(leaves):
-            raise refusal.irregular_layout()
-
-        def merit(leaf: Expr) -> tuple[int, int, int]:
-            """The most elements, then the widest head that fits, then the earliest."""
-            value, index = leaf.value
-            elements = self.sizes.count(variable.size for variable in variables_in(index))
-            length = self.sizes.example(value.inputs[0].shape[-1])
-            return elements, length if length <= MAX_HEAD_SIZE else 0, -value.position
-
-        return max(regular, key=merit)
-
-    def _key_side(self, product: Expr) -> int | None:
-        value, index = product.value
-        first = as_contraction(value)
-        assert first is not None
-        if view_of(self.indexer, value, index) is None:
-            return None
-        indices = first.indices(index, self.indexer.axis(f"summed{value.position}", first.length))
-        keyed = [[variable for variable in variables_in(at) if variable.is_key] for at in indices]
-        every_key = set(self.lifter.key.variables)
-        return next((side for side in (1, 0) if set(keyed[side]) == every_key and not keyed[1 - side]), None)
-
-    def _attention(
-        self, term: Expr, factor: Expr, product: Expr, statistics: dict[View, Expr], alone: bool
-    ) -> Attention:
-        score, kept = normalisers.undropped(term)
-        first, side = as_contraction(product.value[0]), self._key_side(product)
-        assert first is not None and side is not None
-        summed = self.indexer.axis(f"summed{first.result.position}", first.length)
-        indices = first.indices(product.value[1], summed)
-        read = {*variables_in(product.value[1]), *variables_of(term), *variables_of(factor)}
-        features = self._features(read)
-        q = find_operand(self.indexer, first.operands[1 - side], indices[1 - side], summed.variables)
-        k = find_operand(self.indexer, first.operands[side], indices[side], summed.variables)
+    def _operands(self, term: Expr, factor: Expr) -> tuple[Dots, Operand, list[Variable]]:
+        """The queries and keys, the values, and the values' features."""
+        score = normalisers.undropped(term)[0]
+        in_products = (variable for leaf in products_in(score) for variable in variables_in(leaf.value[1]))
+        features = self._features({*in_products, *variables_of(term), *variables_of(factor)})
         v = find_operand(
             self.indexer, self.candidate.second.operands[1 - self.candidate.side], self.value_index, features
         )
-        free = set(variables_in(indices[1 - side])) - set(variables_in(indices[side]))
-        axes = self._axes((q.view, k.view, v.view), free, features, summed.variables)
-        for name in ("summed", "feature"):
-            if not self.sizes.assume_at_most(axes.size(name), MAX_HEAD_SIZE):
-                raise refusal.head_too_large(self.sizes.example(axes.size(name)))
+        return DotFinder(self.indexer, self.lifter.key).find(score, None if self.trains else v, features), v, features
 
-        sharding = sharding_of(self.indexer, axes, (q.view, k.view, v.view), (term, factor, *statistics.values()))
+    def _attention(
+        self,
+        term: Expr,
+        factor: Expr,
+        operands: tuple[Dots, Operand, list[Variable]],
+        statistics: dict[View, Expr],
+        alone: bool,
+    ) -> Attention:
+        score, kept = normalisers.undropped(term)
+        dots, v, features = operands
+        q, k, more = dots.q, dots.k, [dots.rest_of_q] if dots.rest_of_q else []
+        axes = replace(self._axes((q.view, k.view, v.view), set(dots.free), features, dots.summed), rest=dots.rest)
+        limits = zip(("feature", "rest"), MAX_LATENT_SIZES, strict=True) if dots.rest else _HEAD_LIMITS
+        for name, limit in limits:
+            if not self.sizes.assume_at_most(axes.size(name), limit):
+                raise refusal.head_too_large(self.sizes.example(axes.size(name)), limit)
+
+        sharding = sharding_of(
+            self.indexer, axes, [x.view for x in (q, k, v, *more)], (term, factor, *statistics.values())
+        )
         lower = ShardedLowering(self.sizes, axes, sharding, self.indexer)
         resolve = functools.partial(normalisers.over_statistics, score=score)
         rows = [resolve(expr) for expr in (factor, *statistics.values())]
-        scaled = substitute(score, {product: apply("mul", product, q.scale * k.scale)})
         dtype = FROM_TORCH[self.target.dtype] if alone else DType.FLOAT32
-        lowered, output = lower(scaled), _weighted_by(lower(rows[0]), v.scale)
+        lowered, output = lower(dots.score), _weighted_by(lower(rows[0]), v.scale)
         if self.frozen_weights:
             lowered = frozen(lowered)
             output = rewrite(output, lambda expr: frozen(expr) if expr.op == "load" else None)
@@ -233,9 +221,8 @@ class _Attempt:
             if not alone or not self._is_written_directly(axes, layout):
                 raise _IrregularTail
             output = self._epilogue(features).after(output, lower)
-        spec = Spec(
-            frozen_inside(lowered), output, dtype, layout, tuple(map(lower, rows[1:])), kept=kept and lower(kept)
-        )
+        spec = Spec(frozen_inside(lowered), output, dtype, layout, tuple(map(lower, rows[1:])))
+        spec = replace(spec, kept=kept and lower(kept), latent=bool(dots.rest))
         if sum(bool(expr.args) for expr in walk(*spec.roots)) > MAX_NODES:
             raise refusal.too_large()
         # Products of 16-bit numbers are exact in float32. Weights are rounded to V's type, as a narrow result allows.
@@ -244,11 +231,13 @@ class _Attempt:
         if (arithmetic[0] if arithmetic else self.target).dtype == torch.float32:  # a difference magnifies the error
             v_dtype = torch.promote_types(v_dtype, self.candidate.weights.dtype)
         checks = tuple(dict.fromkeys(self.lifter.checks))
+        if dots.rest and qk_dtype != v_dtype:  # the values are keys too
+            qk_dtype = v_dtype = torch.float32
         dtypes = (qk_dtype, qk_dtype, v_dtype)
-        q, k, v = (replace(operand, view=sharding.operand(operand.view)) for operand in (q, k, v))
+        q, k, v, *more = (replace(operand, view=sharding.operand(operand.view)) for operand in (q, k, v, *more))
         axes, outputs = sharding.axes(axes), tuple(map(sharding.result, statistics))
         return Attention(
-            spec, axes, (q, k, v), dtypes, lower.slots, outputs, checks, self.indexer, self.trains, sharding
+            spec, axes, (q, k, v), dtypes, lower.slots, outputs, checks, self.indexer, self.trains, sharding, *more
         )
 
     def _epilogue(self, features: list[Variable]) -> Epilogue:
@@ -312,7 +301,3 @@ def _weighted_by(factor: Expr, scale: float) -> Expr:
         condition, *branches = factor.args
         return where(condition, *(x if x is const(0.0) else _weighted_by(x, scale) for x in branches))
     return apply("mul", WEIGHTED, apply("mul", factor, scale))
-
-
-def _products_in(score: Expr) -> list[Expr]:
-    return find(score, lambda expr: expr.op == "product")

@@ -10,21 +10,24 @@ from typing import Any
 import torch
 
 from ..ir.build import apply, substitute
-from ..ir.dtypes import DType
-from ..ir.expr import WEIGHTED, Expr, find, walk
+from ..ir.dtypes import BYTE_DTYPES, DType
+from ..ir.expr import WEIGHTED, Expr, find, load, walk
 from . import pointwise, views
 from .axes import Axes, Lowering, Slots
 from .index import Index, Indexer, Position, Restart, Variable, flattened, variables_in
-from .lift import Lifter
+from .lift import GATHERS, Lifter, RangeCheck
 from .operands import Operand, View
 from .pointwise import Unsupported
 from .trace import Step, Value
 
 _MAX_OWNED = 48
+_INDEX_TYPES = (torch.int32, torch.int64)
 _JOINS = ("cat", "stack", "constant_pad_nd")
 
 
-def owned_by(readers: Iterable[Value], first: Iterable[Value], kept: Collection[Value] = ()) -> set[Value]:
+def owned_by(
+    readers: Iterable[Value], first: Iterable[Value], kept: Collection[Value] = (), gathers: bool = False
+) -> set[Value]:
     """The elementwise producers, from `first` back, that nothing else needs once the `readers` are gone."""
     gone, owned = set(readers), set[Value]()
     pending = [(-value.position, value) for value in set(first)]
@@ -32,7 +35,7 @@ def owned_by(readers: Iterable[Value], first: Iterable[Value], kept: Collection[
     while pending and len(owned) < _MAX_OWNED:
         _, value = heapq.heappop(pending)
         unneeded = not value.escapes and value not in kept and gone.issuperset(value.live_users())
-        if unneeded and value not in gone and _is_elementwise(value):
+        if unneeded and value not in gone and _is_elementwise(value, gathers):
             gone.add(value)
             owned.add(value)
             for source in set(value.inputs) - {waiting for _, waiting in pending}:
@@ -40,8 +43,9 @@ def owned_by(readers: Iterable[Value], first: Iterable[Value], kept: Collection[
     return owned
 
 
-def _is_elementwise(value: Value) -> bool:
+def _is_elementwise(value: Value, gathers: bool = False) -> bool:
     known = views.moves_data(value) or pointwise.is_pointwise(value) or value.name in _JOINS
+    known |= gathers and value.name in GATHERS
     return known and value.op is not None and not value.replaced and value not in value.memory.writes
 
 
@@ -54,6 +58,8 @@ class NeighbourLifter(Lifter):
         self.absorbed: set[Value] = set()
 
     def _lift(self, value: Value, index: Index) -> Expr:
+        if value.dtype in _INDEX_TYPES and value.name in ("arange", "expand", "repeat"):
+            return super()._lift(value, index)
         owned = value in self._owned and self._every_row.issubset(variables_in(index))
         widens = value.name == "_to_copy" and value.dtype.itemsize > value.inputs[0].dtype.itemsize
         if owned or (_is_elementwise(value) and (widens or value.is_view)):
@@ -65,6 +71,11 @@ class NeighbourLifter(Lifter):
                 self.absorbed.update([value] * owned)
                 return expr
         return self.loaded(value, index)
+
+    def loaded(self, value: Value, index: Index) -> Expr:
+        if value.dtype in BYTE_DTYPES:
+            return load(value, BYTE_DTYPES[value.dtype], map(self._coordinate, index, value.shape))
+        return super().loaded(value, index)
 
     def argument(self, argument: Any, index: Index) -> Expr:
         if isinstance(argument, (torch.SymFloat, torch.SymBool)):
@@ -89,7 +100,7 @@ def unrounded(root: Expr) -> Expr:
 
 
 def loaded_values(expr: Expr) -> set[Value]:
-    return {load.value for load in find(expr, lambda node: node.op == "load")}
+    return {found.value for found in find(expr, lambda node: node.op == "load")}
 
 
 def can_wait(values: Iterable[Value], end: Step, like: Value) -> bool:
@@ -134,17 +145,14 @@ class Prologue:
     slots: Slots
     absorbed: frozenset[Value]
     loaded: frozenset[Value]
+    checks: tuple[RangeCheck, ...]
 
 
 def lift_prologue(
-    indexer: Indexer, operand: Operand, axes: Axes, slots: Slots, readers: Collection[Value], kept: Collection[Value]
+    indexer: Indexer, operand: Operand, axes: Axes, slots: Slots, owned: Collection[Value]
 ) -> Prologue | None:
-    """What computes an operand whose features are `axes.feature`. The splits that it needs stay its own.
-
-    The operator reads the `kept` values whatever becomes of this operand.
-    """
+    """What computes an operand whose features are `axes.feature`. The splits that it needs stay its own."""
     root = operand.view.value
-    owned = owned_by(readers, [*operand.bypassed[:1], root], kept)
     if root not in owned:
         return None
     indexer = indexer.copy()
@@ -158,10 +166,12 @@ def lift_prologue(
             continue
         except Unsupported:
             return None
-        if expr.op == "load" or not expr.dtype.is_float:
+        if not any(not value.is_view for value in lifter.absorbed) or not expr.dtype.is_float:
             return None
         lower = Lowering(indexer.sizes, split, Slots(list(slots.tensors), list(slots.scalars)))
-        return Prologue(lower(unrounded(expr)), lower.slots, frozenset(lifter.absorbed), frozenset(loaded_values(expr)))
+        checks = tuple(replace(check, of_operand=True) for check in dict.fromkeys(lifter.checks))
+        lowered, absorbed = lower(unrounded(expr)), frozenset(lifter.absorbed)
+        return Prologue(lowered, lower.slots, absorbed, frozenset(loaded_values(expr)), checks)
 
 
 def _split(indexer: Indexer, variables: Iterable[Variable]) -> list[Variable]:

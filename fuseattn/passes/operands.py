@@ -13,7 +13,7 @@ from .lift import GATHERS, Lifter
 from .placements import is_read_by_shards
 from .pointwise import Unsupported
 from .trace import Size, Value
-from .views import broadcast, source_of
+from .views import broadcast, replaced, source_of
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MAX_STEPS = 48
@@ -104,6 +104,7 @@ def _step_back(indexer: Indexer, state: Operand, index: Index) -> tuple[Operand,
     if value.op is None or value.replaced or value.hides_gradients:
         return None
     source = source_of(indexer, value, index) or _gathered_from(indexer, value, index)
+    source = source or _part_of(indexer, value, index)
     if value.name == "_to_copy" and value.inputs[0].fake.device == value.fake.device:
         before = value.inputs[0].dtype
         was_widened = any(later.dtype != state.dtype for later in state.bypassed)
@@ -128,6 +129,18 @@ def _gathered_from(indexer: Indexer, value: Value, index: Index) -> tuple[Value,
     except Unsupported:
         return None
     return (source, at) if all(isinstance(atom, Variable) for position in at for atom in position.terms) else None
+
+
+def _part_of(indexer: Indexer, value: Value, index: Index) -> tuple[Value, Index] | None:
+    """The one input of a concatenation that the index stays within."""
+    if value.name != "cat" or any(len(part.shape) != len(index) for part in value.named["tensors"]):
+        return None
+    axis, start = value.named["dim"] % len(index), 0
+    for part in value.named["tensors"]:
+        if part.dtype == value.dtype and indexer.within(index[axis] + -start, 0, part.shape[axis]):
+            return part, replaced(index, axis, index[axis] + -start)
+        start += part.shape[axis]
+    return None
 
 
 def _unscaled(indexer: Indexer, value: Value, index: Index) -> tuple[tuple[Value, Index] | None, float]:

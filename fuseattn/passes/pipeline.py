@@ -19,6 +19,7 @@ from ..report.sites import Site
 from . import locate, subgraphs
 from . import torch_private as private
 from .absorb import with_epilogue, with_prologues
+from .caches import with_cache_loads
 from .contractions import Candidate, between, candidates, first_matmuls
 from .findings import Finding, Fusion
 from .match import Match, match
@@ -152,6 +153,7 @@ class _Rewrite:
         if not plain.trains and plain.attentions[0].sharding.mesh is None:
             before = self.next_step.get(candidate.second.result)
             widest = with_epilogue(plain, candidate, self.sizes, siblings, before, planner.pays)
+            widest = with_cache_loads(widest, planner.variant_of)
             widest = with_prologues(widest, self.sizes, planner.pays)
 
         def splice(found: Match) -> _Spliced:

@@ -10,7 +10,9 @@ import torch
 from ..cost.describe import describe
 from ..cost.gpus import Gpu
 from ..cost.problem import Problem
-from ..cost.roofline import Estimate, choose, pays_to_absorb
+from ..cost.roofline import Estimate, choose, pays_to_absorb, ranked
+from ..ir.dtypes import DType
+from ..ir.expr import walk
 from ..ir.masks import find_mask
 from ..ir.tiles import key_ranges
 from ..options import Options
@@ -54,6 +56,13 @@ class Planner:
     def pays(self, wider: Attention, plain: Attention, stored_bytes: int) -> bool:
         gpu = self.hardware.gpu_of(plain.device)
         return pays_to_absorb(self._problem(wider), self._problem(plain), stored_bytes, gpu, self.options.variant)
+
+    def variant_of(self, attention: Attention) -> str | None:
+        """None where no kernel can compute the operands. Before sm_89, Triton has no conversion from e4m3."""
+        gpu = self.hardware.gpu_of(attention.device)
+        if gpu.capability < (8, 9) and any(expr.dtype is DType.FLOAT8_E4M3 for expr in walk(*attention.spec.roots)):
+            return None
+        return next((found.plan.variant for found in ranked(self._problem(attention), gpu, self.options.variant)), None)
 
     def _problem(self, attention: Attention) -> Problem:
         batch, heads, group, queries, keys, key_size, value_size = (

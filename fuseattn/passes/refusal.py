@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..ir.spec import MAX_HEAD_SIZE, MAX_NODES
+from ..ir.spec import MAX_NODES
 from .torch_private import is_split_for_ddp
 from .trace import Value
 
@@ -70,8 +70,8 @@ def scores_from_elsewhere() -> Refusal:
     return Refusal(reason, "if a graph break splits the attention, find it with TORCH_LOGS=graph_breaks")
 
 
-def head_too_large(size: int) -> Refusal:
-    return Refusal(f"its head size of {size} is above {MAX_HEAD_SIZE}", "split the features over more heads")
+def head_too_large(size: int, limit: int) -> Refusal:
+    return Refusal(f"its head size of {size} is above {limit}", "split the features over more heads")
 
 
 def too_large() -> Refusal:

@@ -182,6 +182,13 @@ def _emit_call(
 
 def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
     groups, view, dtype = attention.axes.of_operand(which), attention.operands[which].view, attention.dtypes[which]
+    if which == 0 and attention.rest_of_q:
+        axes = attention.axes
+        parts = [
+            emit.arranged(unwrapped(emit, x.value, attention.sharding), x, (*axes.rows, features), dtype, range(5))
+            for x, features in ((view, axes.feature), (attention.rest_of_q.view, axes.rest))
+        ]
+        return emit.call(aten.cat.default, parts, 4)
     if attention.spec.operands[which] is None:
         node = emit.arranged(
             unwrapped(emit, view.value, attention.sharding), view, groups, dtype, expand=(3, 4) if which else range(5)
@@ -226,4 +233,5 @@ def _emit_check(emit: Emitter, check: RangeCheck) -> fx.Node:
         emit.call(aten.lt.Scalar, indices, emit.size(check.size)),
     )
     valid = emit.call(aten.all.default, emit.call(aten.logical_and.default, above, below))
-    return emit.call(assert_async, valid, "index out of range in an attention's mask or bias")
+    what = "keys or values" if check.of_operand else "mask or bias"
+    return emit.call(assert_async, valid, f"index out of range in an attention's {what}")

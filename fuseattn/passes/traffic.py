@@ -97,7 +97,7 @@ class Traffic:
         spec, axes = attention.spec, attention.axes
         reached: Counter[int] = Counter()  # elements of each slot, which may be a projection that holds Q, K and V
         for root in spec.roots:
-            features = "summed" if root in spec.operands[:2] else "feature"
+            features = ("rest" if spec.latent else "summed") if root in spec.operands[:2] else "feature"
             most: Counter[int] = Counter()
             for load in find(root, lambda expr: expr.op == "load"):
                 names = (features if axis == "feature" else axis for axis in AXES if axis in load.reads)

@@ -36,7 +36,7 @@ def _with_details(site: Site, fusion: Fusion) -> Site:
     mask = find_mask(score)
     tiling = tiling_of(fusion)
     skipped = share(tiling, Tile.SKIPPED)
-    flops = 2 * score_count(fusion) * (problem.key_size + problem.value_size)
+    flops = 2 * score_count(fusion) * (problem.summed_size + problem.value_size)
     flops_after = round(flops * (1 - skipped))
     eager_skips = any(kernel.named.get("is_causal") for kernel in fusion.traffic.kernels(fusion.match.region))
     seconds = fusion.estimate.seconds
@@ -48,8 +48,8 @@ def _with_details(site: Site, fusion: Fusion) -> Site:
     in_both = sum(fusion.traffic.stored_bytes(bias) for bias in biases if not bias.memory.external)
     return replace(
         site,
-        query_shape=(problem.heads * problem.group, problem.queries, problem.key_size),
-        key_shape=(problem.heads, problem.keys, problem.key_size),
+        query_shape=(problem.heads * problem.group, problem.queries, problem.summed_size),
+        key_shape=(problem.heads, problem.keys, problem.summed_size),
         value_shape=(problem.heads, problem.keys, problem.value_size),
         dtype=str(max(fusion.attention.dtypes, key=lambda dtype: dtype.itemsize)).removeprefix("torch."),
         mask=None if mask.keep is TRUE else formula(mask.keep),

@@ -1,9 +1,9 @@
-"""Prepares launches of the Hopper prefill kernel."""
+"""Prepares launches of the Hopper kernels for the forward pass."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from ..launch import Launch, SiteArguments, schedule_argument, walk_constants, w
 from ..launcher import Launcher
 from ..layouts import readable_by_tma, staged_matrices
 from .gluon import TensorDescriptor, gl
+from .latent import fuseattn_hopper_latent
 from .prefill import fuseattn_hopper_prefill
 
 _WARPGROUP_ROWS = 64
@@ -174,3 +175,10 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         )
 
     return launch
+
+
+def latent_launcher(like: Call, programs: int, keys: int, widths: tuple[int, int]) -> Callable[..., None]:
+    """It takes the arguments of the portable decode kernel."""
+    describe_k, describe_v = (Descriptors(t, keys, [width]) for t, width in zip((like.k, like.v), widths, strict=True))
+    attend = Launcher(fuseattn_hopper_latent, programs, num_warps=4, maxnreg=168)
+    return lambda q, k, v, *others: attend(q, describe_k(k[0])[0], describe_v(v[0])[0], *others)

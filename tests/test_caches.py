@@ -1,0 +1,125 @@
+"""Paged, quantised and sparse caches, which the operator reads as they are stored."""
+
+import pytest
+import torch
+
+import fuseattn
+from caches import CACHES, LATENT, SPARSE, over_cache
+from fuseattn.ir.text import parse_spec
+from fuseattn.kernels.devices import INTERPRETING
+from support import Recording, assert_declined, assert_fuses, assert_like_eager, qkv
+
+PLACES = [("cpu", torch.float16 if INTERPRETING else torch.float32)]
+each_place = pytest.mark.parametrize(
+    "device, dtype", [*PLACES, pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
+)
+
+
+def case(name, queries, device="cpu", dtype=torch.float32, keys=48):
+    q, k, v = qkv(queries, keys, heads=4, kv_heads=2, size=32 if device == "cpu" else 128, device=device, dtype=dtype)
+    read, stored = CACHES[name](k, v)
+    return over_cache(read), (q, torch.tensor([keys, keys - 7], device=device), *stored)
+
+
+def assert_read_in_place(backend, cache):
+    """The operator is given the stored tensor itself, and nothing else computes from it."""
+    (call,) = backend.calls("attention")
+    assert all(parse_spec(call.args[5]).operands[1:])
+    given = [node for node in call.args[3] if node.op == "placeholder"]
+    (stored, *_) = (node for node in given if node.meta["example_value"].shape == cache.shape)
+    assert list(stored.users) == [call]
+
+
+@each_place
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("name", CACHES)
+def test_caches(name, queries, device, dtype):
+    program, args = case(name, queries, device, dtype, keys=48 if device == "cpu" else 2064)
+    assert_read_in_place(assert_fuses(program, *args), args[2])
+
+
+@each_place
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("spelling", SPARSE)
+def test_each_query_gathers_its_keys(spelling, queries, device, dtype):
+    q, k, v = qkv(queries, 300, heads=4, kv_heads=2, size=32, device=device, dtype=dtype)
+    chosen = torch.rand(2, 2, queries, 300, device=device).topk(70).indices
+    assert_read_in_place(assert_fuses(SPARSE[spelling], q, k, v, chosen), k)
+
+
+@each_place
+@pytest.mark.parametrize("spelling", LATENT)
+@pytest.mark.parametrize("heads, queries, width, rest", [(16, 1, 512, 64), (40, 2, 264, 24)])
+def test_latent_attention(spelling, heads, queries, width, rest, device, dtype):
+    program, store = LATENT[spelling]
+    keys = 80 if device == "cpu" else 2064
+    q, kv = (torch.randn(2, *shape, width + rest).to(device, dtype) for shape in ((heads, queries), (keys,)))
+    backend = assert_fuses(program, q, torch.tensor([keys, 9], device=device), width, *store(kv, width))
+    spec = parse_spec(backend.calls("attention")[0].args[5])
+    assert spec.latent and all(spec.operands[1:]) == (spelling == "paged") and len(spec.loads) <= 3
+    assert backend.sites[0].hbm_bytes_after < 1.1 * (kv.nbytes + 2 * q.nbytes)
+
+
+def test_wide_keys_that_do_not_begin_with_the_values():
+    def program(q, kv):
+        return (q @ kv.mT / 24).softmax(-1) @ kv[..., 64:]
+
+    assert_declined(program, torch.randn(2, 16, 576), torch.randn(2, 40, 576), because="head size of 576")
+
+
+def test_a_table_that_grows():
+    backend, compiled = Recording(), None
+    for keys in (48, 80):
+        program, args = case("paged_fp8", 1, keys=keys)
+        compiled = compiled or torch.compile(program, backend=backend, dynamic=True)
+        assert_like_eager(compiled(*args), program, args)
+    assert len(backend.graphs) == 1 and all(parse_spec(backend.calls("attention")[0].args[5]).operands[1:])
+
+
+def test_the_report_counts_the_stored_bytes():
+    sites = {}
+    for name in ("paged", "fp8_per_tensor"):
+        program, args = case(name, 1, dtype=torch.float16, keys=4096)
+        (sites[name],) = fuseattn.explain(program, *args).sites
+    cache_bytes = 2 * (2 * 2 * 4096 * 32) * 2
+    assert sites["paged"].hbm_bytes_after == pytest.approx(cache_bytes, rel=0.01)
+    assert sites["fp8_per_tensor"].hbm_bytes_after == pytest.approx(cache_bytes / 2, rel=0.01)
+    assert "index" in sites["paged"].absorbed and sites["paged"].peak_bytes_after < cache_bytes / 10
+
+
+@pytest.mark.parametrize("page", [9, -10, 2**40])
+def test_a_page_out_of_range_fails(page):
+    program, args = case("paged", 1)
+    args[-1][1, 2] = page
+    with pytest.raises(IndexError):
+        program(*args)
+    with pytest.raises(RuntimeError, match="index out of range in an attention's keys or values"):
+        torch.compile(program, backend=Recording())(*args)
+
+
+def test_a_negative_page_counts_from_the_end():
+    program, args = case("paged", 1)
+    args[-1][1, 0] = -1
+    assert_fuses(program, *args)
+
+
+def test_a_cache_that_is_written_first():
+    attend, (q, lengths, *pools, table) = case("paged", 1)
+
+    def step(q, k, v, new):
+        for pool in (k, v):
+            pool[table[:, 2], 5] = new
+        return attend(q, lengths, k, v, table), k
+
+    new = torch.randn(2, 2, 32)
+    got, want = (f(q, *(pool.clone() for pool in pools), new) for f in (torch.compile(step, backend="fuseattn"), step))
+    torch.testing.assert_close(got, want)
+    assert "index" in fuseattn.explain(step, q, *pools, new).sites[0].absorbed
+
+
+def test_a_reordering_of_the_keys_is_copied_for_prefill():
+    def program(q, k, v, order):
+        return (q @ k[:, :, order].mT / 4).softmax(-1) @ v
+
+    backend = assert_fuses(program, *qkv(300), torch.randperm(300))
+    assert not any(parse_spec(backend.calls("attention")[0].args[5]).operands)
