@@ -39,7 +39,7 @@ def partly_by_polynomial(exponents):
 def renamed_constants(fields):
     """So that Triton takes the kernel for another one."""
     constants = generated.constants.__wrapped__(fields)
-    constants._name += " with a polynomial"
+    constants._name += " changed"
     return constants
 
 

@@ -47,6 +47,7 @@ def fuse(
     variant: str | None = None,
     strict: bool = False,
     take_over_sdpa: bool = True,
+    batch_invariant: bool = False,
 ) -> tuple[fx.GraphModule, Report]:
     """Returns a copy of the module with its attention fused, and the report. The copy shares the parameters.
 
@@ -57,7 +58,8 @@ def fuse(
             f"fuse takes a torch.fx.GraphModule, not {type(graph_module).__name__}; "
             "get one from torch.export.export(model, args).module()"
         )
-    fused, findings = fused_copy(graph_module, example_inputs, Options(variant, strict, take_over_sdpa), _AT_HAND)
+    options = Options(variant, strict, take_over_sdpa, batch_invariant)
+    fused, findings = fused_copy(graph_module, example_inputs, options, _AT_HAND)
     return fused, Report([finding.site for finding in findings])
 
 

@@ -32,7 +32,9 @@ def shared_bytes(plan: Plan, problem: Problem) -> int:
     buffered = plan.stages * plan.keys * (key_width + value_width) + plan.rows * (queries + plan.keys)
     loaded = plan.stages * plan.rows * plan.keys * 4 * problem.score_loads
     for work, width in ((problem.on_keys, key_width), (problem.on_values, value_width)):
-        loaded += (plan.stages - 1) * plan.keys * width * work.loaded_bytes if work else 0
+        if work:  # a gather spends half of its stages on the indices
+            loaded += (plan.stages - 1) // (1 + work.gathers) * plan.keys * width * work.loaded_bytes
+            buffered -= (plan.stages - 1) * plan.keys * width * work.stored
     return buffered * problem.itemsize + loaded + _RESERVED_BYTES
 
 
@@ -119,13 +121,16 @@ def _portable(problem: Problem) -> Iterator[Plan]:
 def _decode(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     width = power_of_two(max(problem.key_size, problem.value_size))
     most_rows = 64 if width * problem.itemsize <= 256 else 32 if width * problem.itemsize <= 512 else 16
+    works = (problem.on_keys, problem.on_values)
+    itemsize = max(work.loaded_bytes if work and work.stored else problem.itemsize for work in works)
+    depths = (5, 3, 2) if any(work and work.gathers for work in works) else (3, 2)
     for packed in dict.fromkeys((problem.group if problem.packable else 1, 1)):
         rows = min(power_of_two(packed * problem.queries), most_rows)
         programs = problem.heads * (problem.group // packed) * ceil_div(packed * problem.queries, rows)
         # Three stages of about 32 KiB keep HBM busy. Smaller tiles are for where those do not fit.
-        largest = max(32 if problem.latent else 16, min(128, 2**14 // (width * problem.itemsize)))
+        largest = max(32 if problem.latent else 16, min(128, 2**14 // (width * itemsize)))
         shapes = (
-            Plan("decode", rows, keys, 4, stages, 1, packed) for keys in (largest, 64, 32, 16) for stages in (3, 2)
+            Plan("decode", rows, keys, 4, stages, 1, packed) for keys in (largest, 64, 32, 16) for stages in depths
         )
         for plan in [plan for plan in shapes if plan.keys <= largest and _fits(plan, problem, gpu)][:1]:
             yield from _with_splits(plan, programs, problem, gpu)

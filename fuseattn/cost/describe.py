@@ -9,7 +9,7 @@ from ..ir.dtypes import TORCH_DTYPES
 from ..ir.evaluate import fold
 from ..ir.expr import Expr, walk
 from ..ir.masks import find_mask, without_mask
-from ..ir.rows import pieces
+from ..ir.rows import as_stored, pieces
 from ..ir.scores import distance_function, matrix_load, with_distance_table
 from ..ir.shifts import needs_true_max
 from ..ir.spec import Spec
@@ -75,12 +75,15 @@ def _cost(expr: Expr) -> int:
 def _row_work(row: Expr | None, size: int) -> RowWork | None:
     if row is None:
         return None
+    gathers = any(expr.op == "load" and any("load" in at.reads for at in expr.args) for expr in walk(row))
+    if stored := as_stored(row):
+        return RowWork(1, TORCH_DTYPES[stored[0].dtype].itemsize, stored=True, gathers=gathers)
     parts = pieces(row, size)
     varying = [expr for expr in walk(*parts or [row]) if expr.args and expr.reads & {"feature", "weighted"}]
     operations = sum(_cost(expr) for expr in varying if expr.dtype.is_float or not parts)
     loaded = sum(TORCH_DTYPES[expr.dtype].itemsize for expr in varying if expr.op == "load")
     count = len(parts or [row])
-    return RowWork(ceil_div(operations, count), ceil_div(loaded, count), scattered=not parts)
+    return RowWork(ceil_div(operations, count), ceil_div(loaded, count), scattered=not parts, gathers=gathers)
 
 
 def _density(spec: Spec, queries: int, keys: int, scalars: Sequence[int]) -> float:

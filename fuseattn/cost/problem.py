@@ -27,6 +27,8 @@ class RowWork:
     operations: int = 0
     loaded_bytes: int = 0
     scattered: bool = False  # whether a load cannot take adjacent features at once
+    stored: bool = False  # whether it only loads the rows, gathered or as 8-bit codes, and scales them
+    gathers: bool = False
 
 
 @dataclass(frozen=True)

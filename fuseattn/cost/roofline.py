@@ -6,7 +6,7 @@ The constants are shares of a GPU's nominal rates, fitted to timings on an H100.
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .candidates import candidates, shared_bytes
 from .gpus import Gpu
@@ -36,9 +36,21 @@ def choose(problem: Problem, gpu: Gpu, variant: str | None = None) -> Estimate:
 
 def ranked(problem: Problem, gpu: Gpu, variant: str | None = None) -> list[Estimate]:
     """Every plan that is worth a thought, fastest first."""
+    if problem.batch_invariant:
+        return [estimate(found.plan, problem, gpu) for found in ranked(_typical(problem), gpu, variant)[:1]]
     wanted = {variant} if variant else {"prefill", "decode"} if _few_rows(problem, gpu) else {"prefill"}
     plans = [plan for plan in candidates(problem, gpu) if plan.variant in wanted]
     return sorted((estimate(plan, problem, gpu) for plan in plans), key=lambda found: found.seconds)
+
+
+def _typical(problem: Problem) -> Problem:
+    """What decides the plan where the batch must not, nor how far it is padded.
+
+    The lazy softmax is out, since there one row can make its neighbours rescale.
+    """
+    queries = problem.queries if problem.queries <= FEW_QUERIES else 4096
+    sized = replace(problem, heads=32, queries=queries, keys=4096, density=1.0)
+    return replace(sized, exact_softmax=True, batch_invariant=False)
 
 
 def _few_rows(problem: Problem, gpu: Gpu) -> bool:

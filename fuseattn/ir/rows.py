@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from .build import apply, linear, rewrite
-from .expr import Expr, find, index
+from .expr import Expr, const, find, index
 
 _NARROWEST = 8  # 16 bytes of a 16-bit type
 
@@ -23,6 +23,20 @@ def pieces(row: Expr, size: int) -> tuple[Expr, ...] | None:
             return found
         width //= 2
     return None
+
+
+def as_stored(row: Expr) -> tuple[Expr, Expr] | None:
+    """A row as a load of adjacent features, and for 8-bit codes, a scale that is the same all along the row."""
+    if row.op == "load":
+        return (row, const(1.0)) if "feature" in row.reads and reads_adjacent_features(row) else None
+    found = None
+    if row.op == "cast" and row.dtype.is_float:
+        found = as_stored(row.args[0])
+    elif row.op in ("mul", "div"):
+        for codes, factor in (row.args, row.args[::-1])[: 1 + (row.op == "mul")]:
+            if "feature" not in factor.reads and (inner := as_stored(codes)):
+                found = inner[0], apply(row.op, inner[1], factor)
+    return found if found and found[0].dtype.is_byte else None
 
 
 def _piece(row: Expr, start: int, width: int) -> Expr:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ir.evaluate import evaluate
+from ..ir.expr import TRUE
 from ..ir.masks import find_mask
 from ..ir.tiles import key_ranges
 from .call import Call
@@ -49,6 +50,8 @@ def blocks(call: Call) -> Iterator[Block]:
     for size in reversed(call.q.shape[:3]):
         steps.insert(0, min(size, room))
         room //= steps[0]
+    if call.spec.batch_invariant:
+        steps = [1, 1, 1, _BLOCK_QUERIES]
     cuts = [
         [slice(at, min(at + step, size)) for at in range(0, size, step)]
         for size, step in zip(call.q.shape, steps, strict=False)
@@ -110,9 +113,20 @@ def _visited_keys(call: Call, queries: slice, leaves: dict[str, Tensor]) -> slic
     keys = call.k.shape[3]
     if call.q.device.type != "cpu":
         return slice(0, keys)  # reading a bound would synchronise
+    if call.spec.batch_invariant:
+        return _visible_keys(call, leaves)
     sizes = {"first_query": queries.start, "last_query": queries.stop - 1, "queries": call.q.shape[3], "keys": keys}
     leaves = leaves | {name: torch.tensor(size) for name, size in sizes.items()}
     visit = key_ranges(find_mask(call.spec.score)).visit
     starts, stops = (evaluate(end, leaves, call.captured, call.q.device) for end in visit)
     start = min(int(starts.min()), keys - 1)
     return slice(start, max(int(stops.max()), start + 1))
+
+
+def _visible_keys(call: Call, leaves: dict[str, Tensor]) -> slice:
+    """From the first to the last, so that padding does not change the shapes of the matmuls, and so their bits."""
+    mask, keys = find_mask(call.spec.score), call.k.shape[3]
+    leaves = leaves | {"key": along(4, slice(0, keys), call.q.device)}
+    keep, anchor = (evaluate(x, leaves, call.captured, call.q.device) for x in (mask.keep, mask.anchor or TRUE))
+    visible = (keep & (leaves["key"] >= 0)).flatten(0, 3).any(0).nonzero()
+    return slice(int(visible[0]), int(visible[-1]) + 1) if len(visible) and anchor.any(-1).all() else slice(0, keys)

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..cost.problem import Plan
+from ..ir.dtypes import FROM_TORCH
 from ..ir.expr import Expr
 from ..ir.scores import distance_function
 from .call import Call
@@ -35,7 +36,7 @@ class SiteArguments:
         if distance_function(like.spec.score):
             signature = replace(signature, ranks=(*signature.ranks, 4))
         head_sizes, half = (like.k.shape[4], like.v.shape[4]), like.q.element_size() == 2
-        self.setting = Setting(signature, head_sizes, half, ragged, staged, hopper)
+        self.setting = Setting(signature, head_sizes, half, ragged, staged, hopper, FROM_TORCH[like.v.dtype])
         self.portable_setting = replace(self.setting, staged=None, hopper=False)
 
     def captured(self, call: Call) -> tuple[Any, ...]:

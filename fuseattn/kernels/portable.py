@@ -53,13 +53,15 @@ def _tile(
     rows: tl.tuple,
     captured: tl.tuple,
     PIECE: tl.constexpr,
+    IN_FLOAT16: tl.constexpr,
     SIZE: tl.constexpr,
     GUARD: tl.constexpr,
 ) -> tl.tensor:
     """Of K or V. `first` points to the tile that starts at key zero."""
     at, start, key, nearest = rows
     if PIECE:
-        tile = _computed(row, at, nearest, captured, operand[0].dtype.element_ty, PIECE, first.shape[1])
+        dtype: tl.constexpr = tl.float16 if IN_FLOAT16 else operand[0].dtype.element_ty
+        tile = _computed(row, at, nearest, captured, dtype, PIECE, first.shape[1])
     else:
         tile = load_rows(first + start.to(tl.int64) * operand[4], key < captured[1], SIZE, GUARD)
     return tile
@@ -80,6 +82,14 @@ def _load_queries(
 
 
 @triton.jit
+def _in_float16(q: tl.tensor) -> tl.tuple:
+    """Each row in a unit of its own, a power of two, so that float16 holds it exactly."""
+    largest = tl.max(tl.abs(q.to(tl.float32)), 1, keep_dims=True).to(tl.int32, bitcast=True)
+    unit = tl.maximum((largest & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-100) * 2.0**-12
+    return ((q.to(tl.float32) / unit).to(tl.float16),), unit
+
+
+@triton.jit
 def _sweep(
     state: tl.tuple,
     operands: tl.tuple,
@@ -94,6 +104,9 @@ def _sweep(
 ) -> tl.tuple:
     weighted, row_max, row_sum = state
     q, k, v, schedule = operands
+    unit = 1.0
+    if site.k_in_float16 and q[0].dtype != tl.float16:
+        q, unit = _in_float16(q[0])
     offsets = tl.arange(0, tiles.keys)
     shared = (at[0], at[1], at[1] * 0)
     k_first = rows_of(k, shared, offsets[:, None], tl.arange(0, tiles.key_width)[None, :])
@@ -104,11 +117,13 @@ def _sweep(
         key = start + offsets
         nearest = tl.minimum(key, captured[1] - 1) if guard else key
         rows = (shared, start, key, nearest)
-        k_tile = _tile(site.k, k, k_first, rows, captured, site.k_piece, tiles.key_size, guard)
+        k_tile = _tile(site.k, k, k_first, rows, captured, site.k_piece, site.k_in_float16, tiles.key_size, guard)
         dots = tl.dot(q[0], tl.trans(k_tile), input_precision=tiles.precision)
         if len(q) == 2:
-            v_tile = _tile(site.v, v, v_first, rows, captured, site.v_piece, tiles.value_size, guard)
+            v_tile = _tile(site.v, v, v_first, rows, captured, site.v_piece, site.v_in_float16, tiles.value_size, guard)
             dots = tl.dot(q[1], tl.trans(v_tile), dots, input_precision=tiles.precision)
+        if site.k_scaled != "":
+            dots *= site.k_scale(shared, nearest[None, :], captured) * unit
         if MASKED:
             scores = site.masked((dots,), at, query[:, None], key[None, :], captured)
         else:
@@ -118,7 +133,9 @@ def _sweep(
         if site.drops:
             weights = tl.where(site.kept((), at, query[:, None], key[None, :], captured), weights, 0.0)
         if len(q) == 1:
-            v_tile = _tile(site.v, v, v_first, rows, captured, site.v_piece, tiles.value_size, guard)
+            v_tile = _tile(site.v, v, v_first, rows, captured, site.v_piece, site.v_in_float16, tiles.value_size, guard)
+        if site.v_scaled == "each key":
+            weights *= site.v_scale(shared, nearest[None, :], captured)
         weights = weights.to(v_tile.dtype)
         weighted = tl.dot(weights, v_tile, weighted * decay[:, None], input_precision=tiles.precision)
     return weighted, row_max, row_sum
@@ -158,6 +175,8 @@ def _finish(
     weighted, row_max, row_sum = state
     out, row_out = results
     row_max = true_max(row_max, row_sum)
+    if site.v_scaled == "once":
+        weighted *= site.v_scale(at, query, captured)
     result = site.output(weighted, row_max, row_sum, at, query, feature, captured)
     tl.store(rows_of(out, at, query, feature), result, (query < captured[0]) & (feature < captured[2]))
     if site.has_row_outputs:

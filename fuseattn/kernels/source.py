@@ -12,7 +12,7 @@ from ..ir.build import apply, negate, where
 from ..ir.dtypes import DType
 from ..ir.expr import Expr, const, index, walk
 from ..ir.masks import Mask, find_mask, without_mask
-from ..ir.rows import pieces, tile_loads
+from ..ir.rows import as_stored, pieces, tile_loads
 from ..ir.scores import (
     distance_function,
     key_vectors,
@@ -36,6 +36,7 @@ class Setting:
     ragged: bool = False
     staged: Expr | None = None  # a load that the kernel fetches tile by tile
     hopper: bool = False  # that kernel computes `key_vectors` once for all its rows, and holds ranges of keys as bits
+    value_dtype: DType = DType.FLOAT32
 
 
 @dataclass(frozen=True)
@@ -130,12 +131,21 @@ def _operands(spec: Spec, setting: Setting) -> SiteSource:
     functions, facts = [], dict[str, Any](latent=spec.latent)
     key_size, value_size = setting.head_sizes
     for name, row, size in zip("qkv", spec.operands, (key_size, key_size, value_size), strict=True):
-        facts[f"{name}_piece"] = 0
+        facts |= {f"{name}_piece": 0, f"{name}_scaled": "", f"{name}_in_float16": False}
         if row is None:
             facts[name] = 0  # in place of the function
             continue
         printer = Printer(setting.signature, setting.half, in_range=["key", "feature"])
-        if found := pieces(row, size):
+        if name != "q" and not spec.latent and (codes := _codes(row, size, setting, is_values=name == "v")):
+            (load, scale), scaling = codes, Printer(setting.signature, in_range=["key"])
+            functions.append(scaling.function(f"{name}_scale", "at, key", scaling.name(scale)))
+            facts[f"{name}_scaled"] = "each key" if "key" in scale.reads else "once"
+            # The tensor cores take float16 at a quarter of the conversions, where its range is enough.
+            facts[f"{name}_in_float16"] = load.dtype.is_float and (name == "k" or "key" not in scale.reads)
+            is_direct = facts[f"{name}_in_float16"] or load.dtype.is_int  # FP8 reaches bfloat16 faster as float32
+            facts[f"{name}_piece"] = size
+            results = [f"tl.load({printer.pointer(load)})" if is_direct else printer.name(load)]
+        elif found := pieces(row, size):
             facts[f"{name}_piece"], results = size // len(found), list(map(printer.name, found))
         else:
             printer.lines += [f"in_head = feature < {size}", f"feature = tl.minimum(feature, {size - 1})"]
@@ -143,6 +153,16 @@ def _operands(spec: Spec, setting: Setting) -> SiteSource:
         position = "query" if name == "q" else "key"
         functions.append(printer.function(name, f"at, {position}, feature", f"({', '.join(results)},)"))
     return SiteSource("\n\n".join(functions), facts)
+
+
+def _codes(row: Expr, size: int, setting: Setting, is_values: bool) -> tuple[Expr, Expr] | None:
+    """8-bit codes that can enter the matmul as they are, and the scale to apply on its other side."""
+    found = as_stored(row) if setting.half and size == power_of_two(size) else None
+    if not found or not found[0].dtype.is_byte:
+        return None
+    # In float16, a weight times a small scale would underflow.
+    fits = setting.value_dtype is DType.BFLOAT16 or (setting.value_dtype.is_half and "key" not in found[1].reads)
+    return found if fits or not is_values else None
 
 
 def _results(spec: Spec, setting: Setting) -> SiteSource:

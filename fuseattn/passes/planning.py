@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -42,7 +42,8 @@ class Planner:
     def plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
         problem = self._problem(attention)
         estimate = choose(problem, self.hardware.gpu_of(attention.device), self.options.variant)
-        varies = not isinstance(attention.axes.size("key"), int)
+        invariant = self.options.batch_invariant
+        varies = invariant or not isinstance(attention.axes.size("key"), int)
         mask = find_mask(attention.spec.score)
         promising = mask.keep is mask.full and estimate.seconds > _MUCH_WORK_SECONDS  # else it may be a mere bias
         may_be_long = varies or problem.keys * (1 + promising) >= _MIN_SCHEDULED_KEYS
@@ -51,9 +52,12 @@ class Planner:
         # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
         settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize
         tile = (plan.rows, plan.keys) if settled else _DIVISIBLE_TILE
-        return Choice(self.options.variant, tile if scans else None, self.options.autotune), estimate, problem
+        choice = Choice(self.options.variant, tile if scans else None, self.options.autotune, invariant)
+        return choice, estimate, problem
 
     def pays(self, wider: Attention, plain: Attention, stored_bytes: int) -> bool:
+        if self.options.batch_invariant:  # the answer would depend on the batch, and it changes the rounding
+            return False
         gpu = self.hardware.gpu_of(plain.device)
         return pays_to_absorb(self._problem(wider), self._problem(plain), stored_bytes, gpu, self.options.variant)
 
@@ -70,7 +74,7 @@ class Planner:
             for name in ("batch", "head", "group", "query", "key", "summed", "feature")
         )
         return describe(
-            attention.spec,
+            replace(attention.spec, batch_invariant=self.options.batch_invariant),
             (batch, heads, group, queries, key_size),
             (batch, heads, 1, keys, value_size),
             max(dtype.itemsize for dtype in attention.dtypes),

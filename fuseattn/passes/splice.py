@@ -37,6 +37,7 @@ class Choice:
     variant: str | None  # where it is forced
     schedule_tile: tuple[int, int] | None  # where its mask is worth a scan
     autotune: bool = False
+    batch_invariant: bool = False
 
 
 class Splicer:
@@ -151,10 +152,13 @@ def _emit_call(
     operands = [_emit_operand(emit, attention, which) for which in range(3)]
     for check in attention.checks:
         once(emit.beside(check.indices), check, functools.partial(_emit_check, check=check))
+    spec = replace(
+        attention.spec, variant=choice.variant, autotune=choice.autotune, batch_invariant=choice.batch_invariant
+    )
     arguments = (
         *operands,
         *_captured(emit, attention.slots, device, attention.sharding),
-        spec_text(replace(attention.spec, variant=choice.variant, autotune=choice.autotune)),
+        spec_text(spec),
     )
     attend = functools.partial(emit.call, torch.ops.fuseattn.attention.default)
     if attention.trains:

@@ -72,11 +72,10 @@ def _finish(
 def _weigh(
     memory: gl.tuple, place: gl.tuple, captured: gl.tuple, schedule: gl.tuple, site: gl.constexpr, tiles: gl.constexpr
 ) -> None:
-    """`passed` is the weights, two numbers for each row, and barriers for: weights written, weights read, queries."""
+    """`passed` is the weights, two numbers for each row, and barriers for when those are written and read."""
     q, queries, ring, passed, results = memory
-    _fetch_queries(q, _half(queries[0], 0), place, captured, tiles, 0, tiles.value_size)
+    _fetch_queries(q, queries[0], place, captured, tiles, 0, tiles.value_size)
     _fetch_queries(q, queries[1], place, captured, tiles, tiles.value_size, tiles.value_size + tiles.key_size)
-    mbarrier.wait(passed[2].index(2), 0)
     layout: gl.constexpr = zeros(tiles.keys).type.layout
     at, query = decode_rows(place, gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], tiles)
     weighted = zeros(tiles.value_width // 2)
@@ -115,9 +114,7 @@ def _weigh(
 
 @jit
 def _follow(memory: gl.tuple, place: gl.tuple, captured: gl.tuple, site: gl.constexpr, tiles: gl.constexpr) -> None:
-    q, queries, ring, passed, results = memory
-    _fetch_queries(q, _half(queries[0], 1), place, captured, tiles, tiles.value_width // 2, tiles.value_size)
-    mbarrier.arrive(passed[2].index(2))
+    ring, passed, results = memory[2:]
     weighted = zeros(tiles.value_width // 2)
     rows: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
     steps = place[3][1] - place[3][0]
@@ -156,7 +153,7 @@ def fuseattn_hopper_latent(
     passed = (
         gl.allocate_shared_memory(v.dtype, [ROWS, tiles.keys], swizzled),
         gl.allocate_shared_memory(gl.float32, [2, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        barriers(3, 1),
+        barriers(2, 1),
     )
     place = decode_place(grid, captured, schedule, site, tiles)
     memory = (q, queries, ring, passed, (out, row_out, partial, grid))
