@@ -119,6 +119,14 @@ def test_strided_operands(kernel):
     check(kernel, "causal", q, k.mT.contiguous().mT, torch.cat([v, v], -1)[..., 1::2])
 
 
+@each_kernel
+def test_huge_tied_scores(kernel):
+    """The keys have much in common, which magnifies any error in the sum of a row's gradients."""
+    q, k, v = operands(torch.float16 if INTERPRETING else torch.bfloat16, size=16)
+    q = torch.zeros_like(q).scatter_(3, q.argmax(3, keepdim=True), 1024.0)
+    check(kernel, "dense", q, torch.randint_like(k, 32, 48), v)
+
+
 def test_a_gather_in_several_passes(monkeypatch):
     monkeypatch.setattr(learned_launch, "_MAX_STAGED", 1)
     check("portable", "indexed_table", *operands())

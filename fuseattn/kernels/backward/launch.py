@@ -17,6 +17,7 @@ from ..launch import SiteArguments, table_argument, with_strides
 from ..launcher import Launcher
 from .call import Backward
 from .learned_launch import prepare_learned
+from .means import fuseattn_backward_means
 from .portable import fuseattn_backward_keys, fuseattn_backward_queries
 from .rows import fuseattn_backward_rows
 from .schedule import Scheduler, is_worth_a_schedule
@@ -24,6 +25,7 @@ from .shared import Prepared, Stage, for_splits, is_ragged, row_grid, sum_splits
 from .source import gradient_functions
 
 _ROW_ELEMENTS = 4096  # for each program that prepares rows
+_MEANS_TILING, _SCANNED_ROWS = Tiling(64, 32, 4, 1), 1024
 
 
 def prepare(like: Backward, plan: BackwardPlan, gpu: Gpu) -> Callable[[Backward], None]:
@@ -32,7 +34,7 @@ def prepare(like: Backward, plan: BackwardPlan, gpu: Gpu) -> Callable[[Backward]
     arguments = SiteArguments(forward, is_ragged(like), staged, hopper)
     site = gradient_functions(forward.spec, arguments.setting)
     portable = arguments.portable_setting
-    stages: list[Stage] = []
+    stages = [_prepare_means(like, plan, gradient_functions(forward.spec, portable))] if portable.half else []
     if hopper:
         from ..hopper.backward.launch import prepare_keys
 
@@ -75,6 +77,24 @@ def _optional(tensor: torch.Tensor | None) -> Any:
 
 def _operands(call: Backward) -> list[Any]:
     return [with_strides(tensor) for tensor in (call.forward.q, call.forward.k, call.forward.v, call.d_out)]
+
+
+def _prepare_means(like: Backward, plan: BackwardPlan, site: Any) -> Stage:
+    q = like.forward.q
+    always = any("key" not in load.reads for load in like.learned)
+    rows = _MEANS_TILING.owned if always else min(_SCANNED_ROWS, power_of_two(q.shape[3], _MEANS_TILING.owned))
+    grid = (*row_grid(like), ceil_div(q.shape[3], rows))
+    kernel = Launcher(fuseattn_backward_means, math.prod(q.shape[:3]) * grid[4], num_stages=1 + always)
+    tiles = constants(walks_of(like, plan, _MEANS_TILING))
+
+    def launch(call: Backward, prepared: Prepared) -> None:
+        schedule = table_argument(prepared.schedules.by_query if prepared.schedules else None)
+        rows_given = map(_optional, (call.forward.row_out, call.d_sum))
+        kernel(
+            *_operands(call), *rows_given, prepared.words, grid, prepared.captured, schedule, site, tiles, rows, always
+        )
+
+    return launch
 
 
 def _prepare_keys(like: Backward, plan: BackwardPlan, site: Any, keys: bool, values: bool) -> Stage:

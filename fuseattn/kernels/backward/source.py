@@ -55,7 +55,8 @@ def gradient_functions(spec: Spec, setting: Setting, source: Expr = SCORE) -> Ge
         functions.append(printer.function(name, "tile, at, query, key", f"{scores}, {derivative}"))
     facts["has_origin"] = not setting.half or needs_row_origin(spec)
     # Tiles with a scale cannot take an origin. Rows that have such tiles are not hidden, so they need none.
-    facts["origin_below"] = 0.75 * hiding_threshold(spec.score) if scales else math.inf
+    facts["hidden_below"] = 0.75 * hiding_threshold(spec.score)
+    facts["origin_below"] = facts["hidden_below"] if scales else math.inf
     facts["unmasked_reads_staged"] = setting.staged is not None and setting.staged in walk(exprs["unmasked"])
     printer = Printer(setting.signature)
     functions.append(printer.function("row_factor", "row_max, row_sum, at, query", printer.name(row_factor(spec))))
