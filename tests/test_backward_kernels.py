@@ -119,6 +119,15 @@ def test_strided_operands(kernel):
     check(kernel, "causal", q, k.mT.contiguous().mT, torch.cat([v, v], -1)[..., 1::2])
 
 
+def test_a_table_that_the_scores_index():
+    def program(q, k, v, table):
+        s = q @ k.mT
+        return (s / 4 + table[(s > 0).long()]).softmax(-1) @ v
+
+    q, k, v = (x.round() for x in operands(queries=40, keys=50, batch=2, heads=1, kv_heads=1))  # exact signs
+    assert_trains(program, q, k, v, torch.randn(2).to(q))
+
+
 def test_a_gather_in_several_passes(monkeypatch):
     monkeypatch.setattr(learned_launch, "_MAX_STAGED", 1)
     check("portable", "indexed_table", *operands())

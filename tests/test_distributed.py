@@ -213,6 +213,17 @@ def inductor_on_sharded_heads(mesh):
 
 
 @check
+def traffic_is_one_ranks(mesh):
+    def traffic(*args):
+        backend = Recording()
+        torch.compile(attend, backend=backend, dynamic=False)(*args)
+        return backend.sites[0].hbm_bytes_before, backend.sites[0].hbm_bytes_after
+
+    sharded = [spread(x, mesh, HEAD) for x in operands()]
+    assert traffic(*sharded) == traffic(*(x.to_local() for x in sharded))
+
+
+@check
 def dropout_differs_between_ranks(mesh):
     q, k, _ = qkv(16, batch=ROWS, heads=2)
     q, k, v = (spread(x, mesh, HEAD).requires_grad_() for x in (q, k, torch.eye(16).repeat(ROWS, 2, 1, 1)))

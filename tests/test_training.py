@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fuseattn
 from forms import FORMS, LEARNED, NEIGHBOURS
+from fuseattn.ir.shifts import differentiates_max
+from fuseattn.ir.text import parse_spec
 from fuseattn.kernels import blockwise
 from support import Recording, assert_gradients_like_eager, assert_trains, gradients, positions, qkv, scores
 
@@ -81,6 +83,20 @@ def straight_through(q, k, v, x):
     return (s + (s.tanh() * x - s).detach()).softmax(-1) @ v
 
 
+def detached_in_place(q, k, v, x):
+    bias = x * 2
+    s = scores(q, k) + bias
+    return (s * bias.detach_()).softmax(-1) @ v
+
+
+def looked_up(**options):
+    def program(q, k, v, x):
+        i, j = positions(q, k)
+        return (scores(q, k) + F.embedding((i - j).abs(), x, **options)[..., 0]).softmax(-1) @ v
+
+    return program
+
+
 def zeroed_rows(q, k, v, x):
     s = causal_scores(q, k)
     return s.softmax(-1).masked_fill(x[:, :1] > 0, 0.0) @ v, s.logsumexp(-1)
@@ -106,6 +122,10 @@ STOPPED_OR_UNUSUAL = {
     "weights detached": lambda q, k, v, x: (causal_scores(q, k) + x).softmax(-1).detach() @ v,
     "weights under no_grad": weights_under_no_grad,
     "straight through": straight_through,
+    "detached in place": detached_in_place,
+    "table with a padding row": looked_up(padding_idx=0),
+    "table scaled by frequency": looked_up(scale_grad_by_freq=True),
+    "log-sum-exp of detached": with_statistic(lambda s: s.detach().logsumexp(-1)),
     "log-sum-exp": with_statistic(lambda s: s.logsumexp(-1)),
     "row maximum": with_statistic(peak),
     "row maximum of detached": with_statistic(lambda s: peak(s.detach())),
@@ -125,6 +145,25 @@ def test_gradients_flow_where_they_do_in_eager(program):
     assert_trains(program, *qkv(12), torch.randn(12, 12))
 
 
+def softmax_plus_one(q, k, v, x):
+    s = causal_scores(q, k) * x
+    shift = peak(s).clamp(min=0)
+    e = (s - shift).exp()
+    return e / (e.sum(-1, keepdim=True) + (-shift).exp()) @ v
+
+
+def difference(q, k, v, x):
+    return (scores(q, k).softmax(-1) - x * scores(k, q).softmax(-1)) @ v
+
+
+@pytest.mark.parametrize(
+    "program, sites", [(softmax_plus_one, 1), (STOPPED_OR_UNUSUAL["no maximum"], 1), (difference, 2)]
+)
+def test_a_maximum_that_cancels_costs_no_second_pass(program, sites):
+    backend = assert_trains(program, *qkv(12), torch.tensor(0.7), sites=sites)
+    assert not any(differentiates_max(parse_spec(call.args[5])) for call in backend.calls("trainable_attention"))
+
+
 def test_tied_maxima_share_their_gradient():
     q, k, v = qkv(12)
     assert_trains(with_statistic(peak), q * 0, k, v, torch.zeros(12, 12))
@@ -142,6 +181,8 @@ FUNCTIONS = {
     "power": lambda x: (x.abs() + 0.5) ** x,
     "quotient": lambda x: x / (x * x + 1),
     "steps": lambda x: x.floor() * x + x.round(),
+    "root of a clamp": lambda x: (x - 0.1).clamp(min=0).sqrt(),
+    "root of a fill": lambda x: x.masked_fill(x < 0.3, 0.0) ** 0.3,
     "choice": lambda x: torch.where(x > 0, x * 3, x * x),
 }
 

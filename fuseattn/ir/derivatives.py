@@ -68,7 +68,11 @@ def _times(left: Slope, right: Operand) -> Slope:
     right = right if isinstance(right, Expr) else const(float(right))
     if right.is_const and (not right.value or is_moderate(left.factor * right.value)):
         return Slope(left.varying, left.factor * right.value)
-    return Slope(apply("mul", left.varying, right), left.factor)
+    product = apply("mul", left.varying, right)
+    # A clamp or a fill stops even an infinite gradient, such as that of a square root at zero.
+    if math.inf in map(abs, right.bounds) and any(expr.op == "where" for expr in reached(left.varying)):
+        product = where(apply("eq", left.varying, 0.0), 0.0, product)
+    return Slope(product, left.factor)
 
 
 def _of_choice(choice: Expr, slopes: dict[Expr, Slope], score: Expr) -> Slope:
@@ -100,11 +104,11 @@ def frozen(expr: Expr) -> Expr:
 
 def frozen_outside(root: Expr) -> Expr:
     """What is computed from frozen parts alone, as one frozen whole, so that patterns within it are still seen."""
-    flow = reached(root)
+    flow = set(reached(root))
     if root.op == "frozen" or takes_gradients(root) or all(expr.op != "frozen" for expr in flow):
         return root
     done: dict[Expr, Expr] = {}
-    for expr in flow:
+    for expr in (expr for expr in walk(root) if expr in flow or "normalised" in expr.reads):  # tests of a row, too
         args = tuple(done.get(arg, arg) for arg in expr.args)
         rebuilt = expr if args == expr.args else node(expr.op, expr.dtype, args, expr.value, reads=expr.reads)
         done[expr] = expr.args[0] if expr.op == "frozen" else rebuilt

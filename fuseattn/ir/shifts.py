@@ -30,22 +30,24 @@ _UNMOVED = _Response({}, {})
 
 @functools.lru_cache(maxsize=1024)
 def needs_true_max(spec: Spec) -> bool:
-    return not spec.any_shift and _moves(spec, frozen_moves=True)
+    return not spec.any_shift and _moves(spec, for_gradients=False)
 
 
 @functools.lru_cache(maxsize=1024)
 def differentiates_max(spec: Spec) -> bool:
     """Whether the keys that reach their row's maximum take a gradient of their own for that."""
-    return _moves(spec, frozen_moves=False)
+    return _moves(spec, for_gradients=True)
 
 
-def _moves(spec: Spec, frozen_moves: bool) -> bool:
+def _moves(spec: Spec, for_gradients: bool) -> bool:
     results = (spec.output, *spec.row_outputs)
     known: dict[Expr, _Response | None] = {ROW_MAX: _Response({ROW_MAX: 1}, {})}
     known |= dict.fromkeys((ROW_SUM, WEIGHTED), _Response({}, {ROW_MAX: -1}))
     for expr in walk(*results):
         if expr.op == "frozen":
-            known[expr] = known[expr.args[0]] if frozen_moves else _UNMOVED
+            known[expr] = _UNMOVED if for_gradients else known[expr.args[0]]
+        elif expr.op == "exp" and expr.args[0] is ROW_MAX and not for_gradients:
+            known[expr] = None  # it would underflow sooner
         elif expr not in known:
             args = [response for arg in expr.args if (response := known[arg])]
             followed = _response(expr, args) if len(args) == len(expr.args) else None
@@ -57,14 +59,18 @@ def _response(expr: Expr, args: list[_Response]) -> _Response | None:
     """None where nothing later can undo the move."""
     if all(arg == _UNMOVED for arg in args):
         return _UNMOVED
-    if expr.dtype.is_half or (expr.op == "exp" and expr.args[0] is ROW_MAX):
-        return None  # it would round differently, or underflow sooner
+    if expr.dtype.is_half:
+        return None  # it would round differently
     adds, scales = any(arg.added for arg in args), any(arg.exponent for arg in args)
     sign = -1 if expr.op in ("sub", "div") else 1
     if expr.op in ("add", "sub") and not scales:
         return _Response(_sum(args[0].added, args[1].added, sign), {})
     if expr.op in ("add", "sub") and args[0] == args[1]:
         return args[0]
+    if expr.op == "sub" and expr.args[0] is const(0.0) and not adds:
+        return args[1]
+    if expr.op == "mul" and expr.args[1] is const(-1.0) and not scales:
+        return _Response(_sum({}, args[0].added, -1), {})
     if expr.op in ("mul", "div") and not adds:
         exponent = _sum(args[0].exponent, args[1].exponent, sign)
         return _Response({}, exponent) if set(exponent.values()) <= {1, -1} else None  # a square may overflow

@@ -31,6 +31,7 @@ class Recorder(private.TorchDispatchMode):
         self._memories: dict[int, Memory] = {}
         self._held: dict[int, tuple[Value, int]] = {}  # by a tensor's id: its value, and the writes that this reflects
         self._first: dict[int, Value] = {}
+        self._learning: set[int] = set()  # the ids of the tensors that required a gradient when last seen
         self._wrappers: dict[int, Tensor] = {}  # by the id of its local tensor, which for a plain one is itself
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -97,6 +98,16 @@ class Recorder(private.TorchDispatchMode):
 
     def current(self, tensor: Tensor) -> Value:
         """What a tensor holds now, after any writes through its aliases."""
+        value = self._contents(tensor)
+        if tensor.requires_grad:
+            self._learning.add(id(tensor))
+        elif id(tensor) in self._learning:  # `detach_` reaches no dispatch mode
+            self._learning.remove(id(tensor))
+            self._note_change(tensor, value.memory)
+            return self.add("detach", aten.detach.default, (value,), {}, None, tensor)
+        return value
+
+    def _contents(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._held:
             same = self._wrappers.get(id(private.local_tensor(tensor)))  # no operator links a DTensor to its shard
             aliases = list(self.memory_of(tensor).values) if same is None else [self.current(same)]

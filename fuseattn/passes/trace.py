@@ -128,7 +128,15 @@ class Value:
     def hides_gradients(self) -> bool:
         """Whether autograd passes through it by other means than its operator's derivative, as a `Function` does."""
         unrecorded = not self.grad_enabled and (self.step.grad_enabled or self in self.memory.writes)
-        return self.bypasses_autograd or (self.fake.requires_grad and (unrecorded or has_hooks(self.fake)))
+        is_special = unrecorded or self._has_gradient_options
+        return self.bypasses_autograd or (self.fake.requires_grad and (is_special or has_hooks(self.fake)))
+
+    @property
+    def _has_gradient_options(self) -> bool:
+        """Arguments of a look-up that change nothing but its gradient."""
+        if self.name == "embedding":
+            return self.named["padding_idx"] >= 0 or self.named["scale_grad_by_freq"] or self.named["sparse"]
+        return self.name == "gather" and self.named["sparse_grad"]
 
     def recipe(self, depth: int = 6) -> Hashable:
         """Equal for values that are computed alike from the same inputs, as when each layer inverts one mask anew."""

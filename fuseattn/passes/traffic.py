@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -11,9 +12,11 @@ from ..ir.expr import AXES, find
 from . import locate
 from .ledger import Ledger
 from .match import Attention, Match
+from .placements import distributed
 from .sizes import Sizes
 from .textbook import SPELLED_OUT
-from .trace import Memory, Trace, Value
+from .torch_private import local_tensor
+from .trace import Memory, Trace, Value, size_of
 
 STATISTICS_BYTES = 8  # of the maximum and the sum that a site that trains saves for each row
 
@@ -26,8 +29,13 @@ class Traffic:
 
     def stored_bytes(self, value: Value) -> int:
         """A broadcast axis takes no memory."""
-        stored = (n for n, stride in zip(value.shape, value.strides, strict=True) if stride != 0)
-        return self.sizes.count(stored) * value.dtype.itemsize
+        stored = (n for n, stride in zip(self._local_shape(value), value.strides, strict=True) if stride != 0)
+        return math.prod(stored) * value.dtype.itemsize
+
+    def _local_shape(self, value: Value) -> list[int]:
+        """Of a DTensor, one rank's part, which is what the kernel is counted for."""
+        shape = value.shape if (tensor := distributed(value)) is None else map(size_of, local_tensor(tensor).shape)
+        return [*map(self.sizes.example, shape)]
 
     @functools.cached_property
     def _torch_kernels(self) -> dict[Value, Value]:
@@ -62,14 +70,14 @@ class Traffic:
     def eager_bytes(self, values: Iterable[Value]) -> int:
         """Each operator reads its inputs and writes its result, and a dropout its mask too."""
         kernels = self.kernels(values)
-        masks = sum(self.sizes.count(value.shape) for value in kernels if value.draws)
+        masks = sum(math.prod(self._local_shape(value)) for value in kernels if value.draws)
         return masks + sum(self.stored_bytes(tensor) for value in kernels for tensor in (value, *value.inputs))
 
     def crossings(self, values: Iterable[Value], elements: int) -> int:
         """How often eager reads or writes one of these values that has so many elements."""
         inside = set(values)
         tensors = (x for value in self.own_kernels(inside) for x in (value, *value.inputs) if x in inside)
-        return sum(self.sizes.count(tensor.shape) == elements for tensor in tensors)
+        return sum(math.prod(self._local_shape(tensor)) == elements for tensor in tensors)
 
     def eager_peak(self, values: Iterable[Value], saved: Collection[Memory] = ()) -> int:
         """The most that these operators hold at once, if each result not `saved` is freed after its last reader."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from ..generated import constants
 from ..launch import table_argument, with_strides
 from ..launcher import Launcher
 from ..source import Setting
+from . import blockwise
 from .call import Backward
 from .learned import fuseattn_backward_learned
 from .scatter import as_strides, offset_of, scatter
@@ -39,8 +40,17 @@ class _Tiles(Heads):
 
 
 def prepare_learned(like: Backward, setting: Setting, gpu: Gpu) -> list[Stage]:
-    loads = {slot: [_Load(like, x, setting, gpu) for x in like.learned if x.value == slot] for slot in like.d_tensors}
-    return [functools.partial(_fill, slot, some) for slot, some in loads.items()]
+    def stage(slot: int) -> Stage:
+        loads = [load for load in like.learned if load.value == slot]
+        if any("score" in load.reads for load in loads):  # no index alone says where its gradient goes
+            return functools.partial(_fill_by_blocks, slot)
+        return functools.partial(_fill, slot, [_Load(like, load, setting, gpu) for load in loads])
+
+    return [*map(stage, like.d_tensors)]
+
+
+def _fill_by_blocks(slot: int, call: Backward, _: Prepared) -> None:
+    blockwise.run(replace(call, d_q=None, d_k=None, d_v=None, d_tensors={slot: call.d_tensors[slot]}))
 
 
 def _fill(slot: int, loads: list[_Load], call: Backward, prepared: Prepared) -> None:
