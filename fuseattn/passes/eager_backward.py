@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,8 +58,11 @@ def eager_backward(match: Match, traffic: Traffic) -> EagerBackward:
     # The gradient of what an earlier site computed on its way is added to that site's own.
     earlier = ((value, traffic.first_sites.get(value, match)) for value, x in replay.tensors.items() if x.requires_grad)
     shared = (x for x, first in earlier if first is not match and x is not traffic.as_run(first.result.value))
-    hbm_bytes = counter.hbm_bytes + 3 * sum(map(traffic.stored_bytes, shared))
-    return EagerBackward(hbm_bytes, [owners[key] for key in saved if key in owners], others)
+    # The replay has global shapes.
+    sharding = match.attentions[0].sharding
+    ranks = math.prod(map(sharding.mesh.size, sharding.variables)) if sharding.mesh else 1
+    hbm_bytes = counter.hbm_bytes // ranks + 3 * sum(map(traffic.stored_bytes, shared))
+    return EagerBackward(hbm_bytes, [owners[key] for key in saved if key in owners], others // ranks)
 
 
 def _stored_bytes(tensor: Tensor) -> int:

@@ -129,6 +129,10 @@ class Lifter:
             raise Unsupported
         if value in self.interior and normalisers.is_reduction(value):
             return normalisers.lift_reduction(self, value, index)
+        if value.name == "embedding" and self._trains and value.named["padding_idx"] >= 0:
+            table, at = _embedding(self, value, index)
+            entry, is_padding = self.lift(table, at), apply("eq", self.indexer.expr(at[0]), value.named["padding_idx"])
+            return where(is_padding, frozen(entry), entry)
         if value.name in GATHERS:
             return self.lift(*GATHERS[value.name](self, value, index))
         if value.name in _RULES:
