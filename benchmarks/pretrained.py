@@ -45,7 +45,7 @@ def check(name, attention, cache, device):
     start = time.perf_counter()
     first = model.generate(**settings)
     seconds = time.perf_counter() - start
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
         second = model.generate(**settings)
     fused = sum(event.name == "fuseattn::attention" for event in profiler.events())
     calls = TOKENS * model.config.num_hidden_layers

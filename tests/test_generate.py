@@ -66,21 +66,20 @@ def backend(monkeypatch):
     assert {site.reason for site in recording.sites} == {None}
 
 
-@pytest.mark.parametrize(("attention", "cache", "graphs"), [("eager", "dynamic", 5), ("sdpa", "static", 4)])
-def test_after_a_second_prompt_no_length_or_batch_needs_a_graph(backend, attention, cache, graphs):
-    model, eager = twins("Llama", attention)
+def test_after_a_second_prompt_no_length_or_batch_needs_a_graph(backend):
+    model, eager = twins("Llama", "eager")
     model.forward = torch.compile(model.forward, backend=backend)
-    for length, batch in [(7, 3), (10, 2), (509, 2), (1021, 4)]:
-        assert fused_calls(model, eager, prompt(length, batch), cache_implementation=cache) == STEPS
-    assert len(backend.graphs) <= graphs
+    for length, batch, graphs in [(7, 3, 3), (10, 2, 5), (509, 2, 5), (1021, 4, 5)]:
+        assert fused_calls(model, eager, prompt(length, batch)) == STEPS
+        assert len(backend.graphs) <= graphs
     assert backend.calls("tile_schedule")
 
 
 def test_beam_search(backend):
     model, eager = twins("GPT2", "sdpa")
     model.compile(backend=backend)
-    assert fused_calls(model, eager, prompt(), num_beams=2) == STEPS
-    assert len(backend.graphs) <= 3
+    assert fused_calls(model, eager, prompt(), num_beams=2, cache_implementation="static") == STEPS
+    assert len(backend.graphs) <= 2
 
 
 def test_a_sliding_window_that_fills_up(backend):
@@ -98,7 +97,7 @@ def test_an_encoder_and_a_decoder(backend):
 
 
 def test_a_compile_config_gives_one_graph_for_every_step_after_the_prompt(backend):
-    model, eager = twins("Llama", "eager")
+    model, eager = twins("Llama", "sdpa")
     config = compile_config(backend=lambda graph, inputs, mode: backend(graph, inputs), fullgraph=True)
     cache = transformers.StaticCache(model.config, max_cache_len=600)
     for length in (7, 510):
