@@ -1,9 +1,13 @@
 """Tiny transformers models, on a left-padded batch."""
 
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from fuseattn import fusion
+from fuseattn.cost.gpus import GPUS
 from support import Recording
 
 transformers = pytest.importorskip("transformers")
@@ -69,3 +73,17 @@ def test_a_growing_cache_needs_no_graph_for_each_length(attention):
         got, want = (call(**inputs, past_key_values=c)[0] for call, c in zip((compiled, model), caches, strict=True))
         assert_close(got, want, atol=1e-4, rtol=1e-4)
     assert [site.reason for site in backend.sites] == [None] * LAYERS
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@torch.no_grad()
+def test_a_step_builds_no_mask_and_its_layers_share_a_schedule(monkeypatch, attention):
+    monkeypatch.setattr(fusion, "_AT_HAND", fusion.planning_for(GPUS["H100"]))
+    model, backend = build("Llama", attention), Watching()
+    cache = model(**prompt(600)).past_key_values
+    inputs = prompt(601) | {"input_ids": torch.randint(3, 50, (3, 1))}
+    got = torch.compile(model, backend=backend)(**inputs, past_key_values=copy.deepcopy(cache))[0]
+    assert_close(got, model(**inputs, past_key_values=cache)[0], atol=1e-4, rtol=1e-4)
+    assert [site.reason for site in backend.sites] == [None] * LAYERS
+    assert len(backend.calls("tile_schedule")) == 1
+    assert (3, 1, 1, 601) not in backend.shapes

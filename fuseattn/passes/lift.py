@@ -50,14 +50,16 @@ class Lifter:
         interior: Iterable[Value] = (),
         trains: bool = False,
         crosses: bool = False,
+        decodes: bool = False,
     ) -> None:
         """`products` are the matmuls that give dot products, and `interior` holds the values computed from them.
 
-        A lifter that `crosses` follows the other values into and out of subgraphs.
+        A lifter that `crosses` follows the other values into and out of subgraphs. One that `decodes` has a
+        single query, so that its mask is a vector.
         """
         self.indexer, self.key = indexer, key or ZERO
         self._rows, self._products, self.interior = set(rows), products, {*products, *interior}
-        self._trains, self._crosses = trains, crosses
+        self._trains, self._crosses, self._decodes = trains, crosses, decodes
         self.lifted: dict[tuple[Value, Index], Expr] = {}
         self.checks: list[RangeCheck] = []
         self.softmax_index: Index = ()  # where the scores were read for their normalisation
@@ -84,7 +86,7 @@ class Lifter:
         try:
             if self._depth <= _MAX_DEPTH and self._vector_depth <= _MAX_VECTOR_DEPTH and not value.replaced:
                 expr = self._follow(value, index)
-                if is_matrix or _cheaper_than_loading(expr):
+                if is_matrix or _cheaper_than_loading(expr, self._decodes):
                     return self._with_gradients(value, expr)
         except Unsupported:
             pass
@@ -236,7 +238,7 @@ def _clamp(position: Expr, length: Expr) -> Expr:
     return apply("minimum", apply("maximum", position, 0), apply("sub", length, 1))
 
 
-def _cheaper_than_loading(expr: Expr) -> bool:
+def _cheaper_than_loading(expr: Expr, decodes: bool) -> bool:
     """For a vector, which Inductor computes once and the kernel would compute once a tile."""
     nodes = [x for x in walk(expr) if x.args or x.op == "load"]
     loads = [x for x in nodes if x.op == "load"]
@@ -244,7 +246,10 @@ def _cheaper_than_loading(expr: Expr) -> bool:
         return len(loads) == 1
     if len(nodes) > _MAX_VECTOR_NODES or any(x.op in OPS and OPS[x.op].costly for x in nodes):
         return False
-    return not loads or ("key" in expr.reads and not any("key" in x.reads for x in loads))
+    keyed = [x for x in loads if "key" in x.reads]
+    if decodes and len(keyed) == 1 and not keyed[0].dtype.is_float:
+        return True  # each layer may convert the mask anew, and only a common source lets them share a schedule
+    return not loads or ("key" in expr.reads and not keyed)
 
 
 def _index(lifter: Lifter, value: Value, index: Index) -> views.Source:

@@ -151,7 +151,8 @@ class _Attempt:
         rows = set(variables_in(self.weights_index)) - set(variables_in(self.value_index))
         needs_grad = any(value.step.needs_grad for value in (*self.interior, second.result))
         self.trains = needs_grad and self.target.step.grad_enabled
-        self.lifter = Lifter(indexer, key, rows, products, self.interior, self.trains, candidate.crosses)
+        decodes = 1 in candidate.weights.shape[-2:]
+        self.lifter = Lifter(indexer, key, rows, products, self.interior, self.trains, candidate.crosses, decodes)
 
     def run(self, siblings: Sequence[Candidate]) -> Match:
         weights = self.lifter.lift(self.candidate.weights, self.weights_index)
