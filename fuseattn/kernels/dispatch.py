@@ -44,6 +44,11 @@ def run_attention(call: Call) -> None:
 
 def likeness(call: Call) -> Hashable:
     """Everything that a prepared launch depends on."""
+    if call.grows:
+        tile = call.schedule and (call.schedule.rows, call.schedule.keys)
+        sizes = call.q.shape, call.planned_keys, call.v.shape[4]
+        alignments = map(_alignment_of, (call.q, call.k, call.v, *call.captured.tensors))
+        return call.spec, call.q.device, float32_precision(), tile, sizes, *alignments
     layouts = map(layout_of, (call.q, call.k, call.v, *call.captured.tensors))
     schedule = call.schedule and (call.schedule.rows, call.schedule.keys, call.schedule.table.shape)
     return call.spec, call.q.device, float32_precision(), schedule, call.copy is None, *call.captured.scalars, *layouts
@@ -53,9 +58,21 @@ def layout_of(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
 
 
+def _alignment_of(tensor: Tensor) -> Hashable:
+    return _stride_classes(tensor.stride()), tensor.dtype, tensor.data_ptr() % 16
+
+
+@functools.lru_cache(maxsize=64)
+def _stride_classes(strides: tuple[int, ...]) -> bytes:
+    """What Triton specialises a kernel on."""
+    return bytes((n == 1) + 2 * (n % 16 == 0) + 4 * (n < 2**31) for n in strides)
+
+
 def problem_of(call: Call) -> Problem:
     itemsize = max(call.q.element_size(), call.v.element_size())
     problem = describe(call.spec, call.q.shape, call.v.shape, itemsize, call.captured.scalars)
+    if call.grows:  # the plan must not depend on which length of its range came first
+        problem = replace(problem, keys=call.planned_keys, density=1.0)
     return replace(
         problem,
         tma=not INTERPRETING and suits_tma(call),
@@ -65,7 +82,7 @@ def problem_of(call: Call) -> Problem:
 
 
 def _run_first(call: Call, key: Hashable) -> None:
-    if len(_prepared) >= MAX_PREPARED:  # a growing cache makes a new entry at every step
+    if len(_prepared) >= MAX_PREPARED:  # every length of a prompt makes an entry
         _prepared.clear()
     if not try_kernels(call.spec, call, problem_of(call), functools.partial(_prepare_and_run, call, key)):
         blockwise.run(call)
@@ -86,6 +103,8 @@ def try_kernels(name: Hashable, call: Call, problem: Problem, run: Callable[[Pro
 
 
 def _prepare_and_run(call: Call, key: Hashable, problem: Problem, gpu: Gpu) -> None:
+    if call.grows:
+        call = replace(call, spec=replace(call.spec, variant="decode"))
     plan = choose(problem, gpu, call.spec.variant).plan
     if call.spec.autotune:
         plan = best_plan(call, problem, gpu, functools.partial(prepare, call, gpu=gpu))

@@ -11,8 +11,8 @@ import triton.language as tl
 from ..ir.evaluate import Captured
 from ..ir.scores import distance_function
 from .call import Call
-from .generated import flatten, signature_of, table_function
-from .launcher import Launcher
+from .generated import flatten, signature_of, table_function, varying_places, with_varying
+from .launcher import Launcher, Varying
 
 _BLOCK = tl.constexpr(256)
 
@@ -38,14 +38,17 @@ def prepare_table(like: Call) -> Callable[[Call], Captured]:
         size if axis in function.reads else 1
         for axis, size in zip(("batch", "head", "group"), like.q.shape, strict=False)
     ]
-    lengths = (like.q.shape[3], like.k.shape[3])
-    blocks = triton.cdiv(sum(lengths) - 1, _BLOCK.value)
+    blocks = triton.cdiv(like.q.shape[3] + like.planned_keys - 1, _BLOCK.value)
     generated = table_function(function, signature_of(like.captured))
-    tabulate = Launcher(fuseattn_tabulate, outer[0] * outer[1] * outer[2] * blocks)
+    tabulate = Launcher(fuseattn_tabulate, outer[0] * outer[1] * outer[2] * blocks, varies=like.grows)
+    sizes = (*outer[1:], Varying(blocks) if like.grows else blocks)
+    places = varying_places((function,), signature_of(like.captured)) if like.grows else ()
 
     def with_table(call: Call) -> Captured:
+        lengths = (call.q.shape[3], call.k.shape[3])
         table = call.q.new_empty((*outer, sum(lengths) - 1), dtype=torch.float32)
-        tabulate(table, (*outer[1:], blocks), flatten((*lengths, 1), call.captured), generated)
+        captured = with_varying(flatten((*lengths, 1), call.captured), places, len(call.captured.scalars))
+        tabulate(table, sizes, captured, generated)
         return Captured([*call.captured.tensors, table], call.captured.scalars)
 
     return with_table

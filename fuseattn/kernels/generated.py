@@ -13,11 +13,12 @@ import triton
 import triton.language as tl
 
 from ..ir.evaluate import Captured
-from ..ir.expr import Expr
+from ..ir.expr import Expr, walk
 from ..ir.masks import Mask
 from ..ir.spec import Spec
 from . import helpers
 from .devices import INTERPRETING
+from .launcher import Varying
 from .printer import Signature
 from .source import Setting, schedule_source, site_source, table_source
 
@@ -96,6 +97,22 @@ def table_function(function: Expr, signature: Signature) -> Generated:
 
 def signature_of(captured: Captured) -> Signature:
     return Signature(len(captured.scalars), tuple(tensor.dim() for tensor in captured.tensors))
+
+
+@functools.lru_cache(maxsize=1024)
+def varying_places(roots: tuple[Expr, ...], signature: Signature) -> tuple[int, ...]:
+    """Where `captured` holds what changes as a cache grows: its length, the scalars, and the strides of masks."""
+    keyed = [load for load in walk(*roots) if load.op == "load" and "key" in load.reads]
+    strides = {signature.position(load.value) + 1 + axis for load in keyed for axis in range(len(load.args))}
+    return 1, *range(3, 3 + signature.scalars), *strides
+
+
+def with_varying(captured: tuple[Any, ...], places: Sequence[int], scalars: int) -> tuple[Any, ...]:
+    marked = list(captured)
+    for place in places:
+        if place < 3 + scalars or 1 != marked[place] < 2**31:  # a stride of one stays a constant
+            marked[place] = Varying(marked[place])
+    return tuple(marked)
 
 
 def flatten(sizes: Sequence[int], captured: Captured) -> tuple[Any, ...]:

@@ -17,7 +17,8 @@ from ..ir.expr import Expr
 from ..ir.scores import distance_function
 from .call import Call
 from .distance_table import prepare_table
-from .generated import flatten, signature_of
+from .generated import flatten, signature_of, varying_places, with_varying
+from .launcher import Varying
 from .source import Setting
 
 Launch = Callable[[Call], None]
@@ -33,18 +34,23 @@ class SiteArguments:
     def __init__(self, like: Call, ragged: bool, staged: Expr | None = None, hopper: bool = False) -> None:
         self._with_table = prepare_table(like)
         signature = signature_of(like.captured)
+        self._varying = varying_places((like.spec.score,), signature) if like.grows else ()
         if distance_function(like.spec.score):
             signature = replace(signature, ranks=(*signature.ranks, 4))
+            strides = signature.position(len(signature.ranks) - 1) + 1
+            self._varying += tuple(range(strides, strides + 3)) if like.grows else ()
         head_sizes, half = (like.k.shape[4], like.v.shape[4]), like.q.element_size() == 2
         self.setting = Setting(signature, head_sizes, half, ragged, staged, hopper, FROM_TORCH[like.v.dtype])
         self.portable_setting = replace(self.setting, staged=None, hopper=False)
 
     def captured(self, call: Call) -> tuple[Any, ...]:
-        return flatten((call.q.shape[3], *call.v.shape[3:]), self._with_table(call))
+        flat = flatten((call.q.shape[3], *call.v.shape[3:]), self._with_table(call))
+        return with_varying(flat, self._varying, len(call.captured.scalars)) if self._varying else flat
 
 
 def schedule_argument(call: Call) -> tuple[Any, ...]:
-    return table_argument(call.schedule.table if call.schedule else None)[:5]
+    table, *strides = table_argument(call.schedule.table if call.schedule else None)[:5]
+    return table, *(map(Varying, strides) if call.grows else strides)
 
 
 def table_argument(table: Tensor | None) -> tuple[Any, ...]:
@@ -56,4 +62,4 @@ def table_argument(table: Tensor | None) -> tuple[Any, ...]:
 def walk_constants(call: Call, plan: Plan) -> tuple[int, int, bool, int, int]:
     """The first fields of either family's `Tiles`."""
     rows, keys = (call.schedule.rows, call.schedule.keys) if call.schedule else (0, 0)
-    return plan.rows, plan.keys, call.k.shape[3] % (keys or plan.keys) != 0, rows, keys
+    return plan.rows, plan.keys, call.grows or call.k.shape[3] % (keys or plan.keys) != 0, rows, keys

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,7 +14,7 @@ from .call import Call
 from .devices import INTERPRETING, float32_precision
 from .generated import constants, site_functions
 from .launch import Launch, SiteArguments, schedule_argument, walk_constants, with_strides
-from .launcher import Launcher
+from .launcher import Launcher, Varying
 from .portable import fuseattn_decode, fuseattn_merge, fuseattn_prefill
 
 
@@ -53,23 +53,27 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         plan.stages,
         float32_precision(),
         plan.packed,
-        merge_splits=power_of_two(plan.splits, 2) if splits else 0,
+        merge_splits=power_of_two(plan.splits, 16 if like.grows else 2) if splits else 0,
         overlap_launch=splits and gpu.capability >= (9, 0) and not INTERPRETING and not on_hopper,
     )
     site = SiteArguments(like, tiles.ragged)
-    fixed = (site_functions(like.spec, site.setting), constants(tiles))
+    functions = site_functions(like.spec, site.setting)
+    fixed = (functions, constants(replace(tiles, merge_splits=int(splits))))  # only the merge needs their number
     row_tiles = ceil_div(queries * plan.packed, plan.rows)
     programs = batch * heads * (group // plan.packed) * row_tiles * plan.splits
     kernel = fuseattn_prefill if plan.kernel == "portable" else fuseattn_decode
-    attend: Callable[..., None] = Launcher(kernel, programs, num_warps=plan.warps, num_stages=plan.stages)
+    attend: Callable[..., None] = Launcher(
+        kernel, programs, varies=like.grows, num_warps=plan.warps, num_stages=plan.stages
+    )
     if on_hopper:
         from .hopper.launch import latent_launcher
 
         attend = latent_launcher(like, programs, plan.keys, widths)
-    grid = (heads, group, row_tiles, plan.splits)
+    grid = (heads, group, row_tiles, Varying(plan.splits) if like.grows else plan.splits)
     rows = batch * heads * group * queries
     merge_warps = min(8, max(1, tiles.merge_splits * tiles.value_width // 1024))
-    merge = Launcher(fuseattn_merge, rows, num_warps=merge_warps, launch_pdl=tiles.overlap_launch)
+    merge = Launcher(fuseattn_merge, rows, varies=like.grows, num_warps=merge_warps, launch_pdl=tiles.overlap_launch)
+    merging = (functions, constants(tiles))
 
     def launch(call: Call) -> None:
         compute(call)
@@ -86,6 +90,6 @@ def prepare(like: Call, plan: Plan, gpu: Gpu) -> Launch:
         partial = tuple(call.q.new_empty(rows * plan.splits * width, dtype=torch.float32) for width in widths) or (0,)
         attend(*tensors, partial, grid, captured, schedule_argument(call), *fixed)
         if splits:
-            merge(*tensors[3:], partial, grid, captured, *fixed)
+            merge(*tensors[3:], partial, grid, captured, *merging)
 
     return launch

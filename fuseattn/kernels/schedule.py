@@ -6,6 +6,7 @@ visit, and then those tiles, the partly masked ones first.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -14,9 +15,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ir.evaluate import Captured
+from ..ir.expr import INDEX_LIMIT, walk
 from ..ir.masks import Mask
-from .generated import flatten, schedule_functions, signature_of
-from .launcher import Launcher
+from .call import STEP_QUERIES
+from .generated import flatten, schedule_functions, signature_of, varying_places, with_varying
+from .launcher import Launcher, Varying
 
 _EMPTY, _PARTIAL, _FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _LIST_CHUNK = tl.constexpr(128)
@@ -131,6 +134,11 @@ def fuseattn_list_tiles(
     list_classes(table + tl.program_id(0).to(tl.int64) * (key_tiles + 2), classes, 2, key_tiles)
 
 
+@functools.lru_cache(maxsize=1024)
+def _has_dynamic_keys(mask: Mask) -> bool:
+    return any(expr.op == "key" and expr.value == INDEX_LIMIT for expr in walk(*mask.roots))
+
+
 class TileLister:
     """Fills a contiguous table shaped (batch, head, group, query tile, entry), and returns the tiles' classes."""
 
@@ -148,14 +156,18 @@ class TileLister:
         tiles = max(1, min(16384 // padded_rows if functions.scans_tiles else 2048, 2048) // keys)
         self._lengths, self._shape = lengths, (*owners, triton.cdiv(lengths[0], rows), triton.cdiv(lengths[1], keys))
         programs, chunks = math.prod(self._shape[:4]), min(triton.cdiv(self._shape[4], tiles), 1024)
-        self._classify = Launcher(fuseattn_classify_tiles, programs, chunks, num_warps=8)
-        self._list = Launcher(fuseattn_list_tiles, programs)
+        grows = lengths[0] <= STEP_QUERIES and _has_dynamic_keys(mask)
+        self._varying = varying_places(mask.roots, signature_of(like)) if grows else ()
+        self._classify = Launcher(fuseattn_classify_tiles, programs, chunks, varies=grows, num_warps=8)
+        self._list = Launcher(fuseattn_list_tiles, programs, varies=grows)
         self._fixed, self._tiling = (functions, rows, padded_rows), (keys, tiles)
         self._whole_rows = whole_rows and lengths[0] % rows != 0
 
     def __call__(self, table: Tensor, captured: Captured) -> Tensor:
         classes = table.new_empty((*self._shape, 2))
-        shared = (self._shape[1:4], self._shape[4], flatten((*self._lengths, 1), captured), *self._fixed)
+        flat = with_varying(flatten((*self._lengths, 1), captured), self._varying, len(captured.scalars))
+        key_tiles = Varying(self._shape[4]) if self._varying else self._shape[4]
+        shared = (self._shape[1:4], key_tiles, flat, *self._fixed)
         self._classify(classes, *shared, *self._tiling)
         self._list(table, classes, *shared, self._whole_rows)
         return classes

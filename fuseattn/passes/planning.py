@@ -52,7 +52,9 @@ class Planner:
         # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
         settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize
         tile = (plan.rows, plan.keys) if settled else _DIVISIBLE_TILE
-        choice = Choice(self.options.variant, tile if scans else None, self.options.autotune, invariant)
+        # The latent kernel's TMA descriptors hold the length.
+        grows = varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
+        choice = Choice(self.options.variant, tile if scans else None, self.options.autotune, invariant, grows)
         return choice, estimate, problem
 
     def pays(self, wider: Attention, plain: Attention, stored_bytes: int) -> bool:

@@ -38,6 +38,7 @@ class Choice:
     schedule_tile: tuple[int, int] | None  # where its mask is worth a scan
     autotune: bool = False
     batch_invariant: bool = False
+    grows: bool = False
 
 
 class Splicer:
@@ -152,9 +153,8 @@ def _emit_call(
     operands = [_emit_operand(emit, attention, which) for which in range(3)]
     for check in attention.checks:
         once(emit.beside(check.indices), check, functools.partial(_emit_check, check=check))
-    spec = replace(
-        attention.spec, variant=choice.variant, autotune=choice.autotune, batch_invariant=choice.batch_invariant
-    )
+    spec = replace(attention.spec, variant=choice.variant, autotune=choice.autotune)
+    spec = replace(spec, batch_invariant=choice.batch_invariant, grows=choice.grows)
     arguments = (
         *operands,
         *_captured(emit, attention.slots, device, attention.sharding),

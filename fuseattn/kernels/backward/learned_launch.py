@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -139,7 +140,7 @@ class _Load:
     def _launch(self, target: Tensor, first_line: int, lines: int, call: Backward, prepared: Prepared) -> None:
         if lines not in self._launchers:
             programs = lines * self._splits * math.prod(self._owners)
-            options = {"num_warps": self._tiling.warps, "num_stages": self._tiling.stages}
+            options: dict[str, Any] = {"num_warps": self._tiling.warps, "num_stages": self._tiling.stages}
             self._launchers[lines] = Launcher(fuseattn_backward_learned, programs, **options)
         tensors = (with_strides(tensor) for tensor in (call.forward.q, call.forward.k, call.forward.v, call.d_out))
         self._launchers[lines](
