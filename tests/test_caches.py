@@ -7,7 +7,7 @@ import fuseattn
 from caches import CACHES, LATENT, SPARSE, over_cache
 from fuseattn.ir.text import parse_spec
 from fuseattn.kernels.devices import INTERPRETING
-from support import Recording, assert_declined, assert_fuses, assert_like_eager, qkv
+from support import Recording, assert_declined, assert_fuses, assert_like_eager, forcing, qkv
 
 PLACES = [("cpu", torch.float16 if INTERPRETING else torch.float32)]
 each_place = pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def assert_read_in_place(backend, cache):
 @pytest.mark.parametrize("name", CACHES)
 def test_caches(name, queries, device, dtype):
     program, args = case(name, queries, device, dtype, keys=48 if device == "cpu" else 2064)
-    assert_read_in_place(assert_fuses(program, *args), args[2])
+    assert_read_in_place(assert_fuses(program, *args, variant="prefill" if queries > 1 else "decode"), args[2])
 
 
 @each_place
@@ -58,6 +58,16 @@ def test_latent_attention(spelling, heads, queries, width, rest, device, dtype):
     spec = parse_spec(backend.calls("attention")[0].args[5])
     assert spec.latent and all(spec.operands[1:]) == (spelling == "paged") and len(spec.loads) <= 3
     assert backend.sites[0].hbm_bytes_after < 1.1 * (kv.nbytes + 2 * q.nbytes)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="sm_90")
+@pytest.mark.parametrize("splits", [False, True])
+@pytest.mark.parametrize("heads, queries, width, rest", [(16, 1, 512, 64), (40, 2, 264, 24), (128, 3, 256, 32)])
+def test_the_latent_kernel(heads, queries, width, rest, splits):
+    q, kv = (torch.randn(3, *shape, width + rest).to("cuda", torch.bfloat16) for shape in ((heads, queries), (1001,)))
+    with forcing(lambda plan: plan.kernel == "latent" and (plan.splits > 1) == splits):
+        assert_fuses(LATENT["one tensor"][0], q, torch.tensor([1001, 9, 640], device="cuda"), width, kv)
 
 
 def test_wide_keys_that_do_not_begin_with_the_values():

@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+from caches import LATENT
 from forms import FORMS, attend, rotary_tables, rotated
 from fuseattn.cost.gpus import GPUS
 from support import forcing
@@ -104,6 +105,13 @@ def test_the_portable_backward_fits_shared_memory(gpu, size, dtype):
     kernels = compiled("dense", gpu, 2048, 2048, size, dtype=dtype, trains=True)
     assert {"fuseattn_backward_keys", "fuseattn_backward_queries"} < {kernel.name for kernel in kernels}
     assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
+
+
+def test_the_latent_kernel_does_not_spill():
+    q, kv = (torch.empty(64, *shape, 576, dtype=torch.bfloat16) for shape in ((128, 1), (1001,)))
+    kernel = cross.kernels_of(LATENT["one tensor"][0], (q, torch.ones(64).long(), 512, kv), GPUS["H100"])[0]
+    assert kernel.name == "fuseattn_hopper_latent"
+    assert kernel.metadata.shared <= GPUS["H100"].shared_bytes and cross.spilled_bytes(kernel) == 0
 
 
 def test_layers_share_one_kernel_and_one_schedule():

@@ -16,7 +16,8 @@ from fuseattn.ir.table import OPS
 from fuseattn.ir.text import mask_text, parse_mask, parse_spec, spec_text
 
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
-FLOATS = [dtype for dtype in DType if dtype.is_float]
+COMPUTED = [dtype for dtype in DType if not dtype.is_byte]
+FLOATS = [dtype for dtype in COMPUTED if dtype.is_float]
 
 
 @st.composite
@@ -31,7 +32,7 @@ def specs(draw):
     for row in draw(st.lists(st.sampled_from([row for name, row in OPS.items() if name != "cast"]), max_size=15)):
         kinds = row.takes.replace("n", draw(st.sampled_from("fi")))
         expr = apply(row.name, *(draw(st.sampled_from(pools[kind][::-1])) for kind in kinds))
-        expr = cast(expr, draw(st.sampled_from([expr.dtype, expr.dtype, *DType])))
+        expr = cast(expr, draw(st.sampled_from([expr.dtype, expr.dtype, *COMPUTED])))
         pools["f" if expr.dtype.is_float else "i" if expr.dtype.is_int else "b"].append(expr)
     score = where(pools["b"][-1], apply("add", SCORE, pools["f"][-1]), draw(st.sampled_from(pools["f"])))
     rows = (apply("add", ROW_MAX, apply("log", ROW_SUM)),) * draw(st.integers(0, 2))
