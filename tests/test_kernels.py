@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from forms import FORMS, NEIGHBOURS
+from fuseattn.kernels import dispatch
 from fuseattn.kernels.devices import INTERPRETING
 from fuseattn.passes import planning
-from support import assert_fuses, forcing, qkv
+from support import Recording, assert_fuses, assert_like_eager, forcing, qkv
 
 pytestmark = [] if INTERPRETING else [pytest.mark.gpu]
 DEVICE = "cpu" if INTERPRETING else "cuda"
@@ -112,3 +113,14 @@ def test_strided_operands(kernel):
     k = k.mT.contiguous().mT
     v = torch.cat([v, v], -1)[:1, :, :, 1::2].expand_as(v)
     check(kernel, "causal", q, k, v)
+
+
+def test_one_launch_serves_a_growing_cache(monkeypatch):
+    monkeypatch.setattr(dispatch, "_prepared", {})
+    backend, compiled = Recording(), None
+    for keys in (17, 32, 129, 256):
+        q, k, v = operands("decode", queries=1, keys=keys)
+        program, extras = FORMS["padded_with_lowest"](q, k)
+        compiled = compiled or torch.compile(program, backend=backend, dynamic=True)
+        assert_like_eager(compiled(q, k, v, *extras), program, (q, k, v, *extras))
+    assert len(backend.calls("attention")) == 1 and len(dispatch._prepared) <= 2
