@@ -65,12 +65,17 @@ def distances(got, expected):
     return torch.stack([(a.float() - b).norm() / b.norm() for a, b in zip(got, expected, strict=True)])
 
 
+def widened(tensor):
+    """A leaf of its own. One that led back to the input would tie that input's gradient to the default stream."""
+    return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
+
+
 def measure(work, names):
     torch.compiler.reset()
     set_deterministic(False)
     sets, upstream = work.input_sets(), upstream_for(work)
     *operands, extras = sets[0]
-    wide = [t.float() for t in operands] + [{n: t.float() if t.is_floating_point() else t for n, t in extras.items()}]
+    wide = [*map(widened, operands), {name: widened(t) for name, t in extras.items()}]
     expected = results(replace(work, dropout=0.0).plain, upstream, *wide)
     # Each contender drops other weights, but must end up as far from the undropped result as the plain program does.
     noise = distances(results(work.plain, upstream, *wide), expected) if work.dropout else 0

@@ -44,11 +44,13 @@ def fused_calls(model, eager, inputs, steps=STEPS, compiled=None, **settings):
     """Holds each step's logits and token against eager's, and counts the calls of the operator."""
     settings |= {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     want = eager.generate(**inputs, **settings, disable_compile=True)
-    with mock.patch.object(operators, "run_attention", wraps=operators.run_attention) as calls:
+    calls, run = [], operators.run_attention
+    # A mock would keep the calls' tensors, and nothing may outlive a CUDA graph's run.
+    with mock.patch.object(operators, "run_attention", lambda call: calls.append(run(call))):
         got = model.generate(**inputs, **settings, **compiled or {})
     assert_close(got.sequences, want.sequences)
     assert_close(got.logits, want.logits, atol=1e-4, rtol=1e-4)
-    return calls.call_count
+    return len(calls)
 
 
 def compile_config(**settings):
