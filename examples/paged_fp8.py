@@ -22,7 +22,6 @@ def step(q, k, v, codes, scales, table, lengths):
 
 
 def main():
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     pages = BATCH * PAGES_EACH
     codes = (torch.randn(2, pages, PAGE, KV_HEADS, SIZE) * 64).to(torch.float8_e4m3fn)
     scales, table = torch.full((2, pages, PAGE, KV_HEADS, 1), 1 / 64), torch.randperm(pages).view(BATCH, -1)
@@ -31,10 +30,12 @@ def main():
     for _ in range(3):
         q, k, v = (torch.randn(BATCH, heads, SIZE, dtype=torch.bfloat16) for heads in (HEADS, KV_HEADS, KV_HEADS))
         args = (q, k, v, codes, scales, table, lengths)
-        print(f"Largest difference from eager: {(compiled(*args) - step(*args)).abs().max():.3f}")
+        torch.testing.assert_close(compiled(*args), step(*args), atol=0.04, rtol=0.02)
         lengths += 1
     print(fuseattn.explain(step, *args))
+    print("Matches eager.")
 
 
 if __name__ == "__main__":
+    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     main()

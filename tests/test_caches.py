@@ -70,6 +70,15 @@ def test_the_latent_kernel(heads, queries, width, rest, splits):
         assert_fuses(LATENT["one tensor"][0], q, torch.tensor([1001, 9, 640], device="cuda"), width, kv)
 
 
+@pytest.mark.parametrize("rest, scale", [(160, 1.0), (16, 2.0)], ids=["too wide", "scaled apart"])
+def test_a_second_matmul_that_stays_a_bias(rest, scale):
+    def program(q, x, more_q, more_k):
+        return ((q @ x.mT + more_q @ more_k.mT * scale) / 16).softmax(-1) @ x
+
+    backend = assert_fuses(program, *qkv(9)[:2], *qkv(9, size=rest)[:2])
+    assert not parse_spec(backend.calls("attention")[0].args[5]).latent
+
+
 def test_wide_keys_that_do_not_begin_with_the_values():
     def program(q, kv):
         return (q @ kv.mT / 24).softmax(-1) @ kv[..., 64:]

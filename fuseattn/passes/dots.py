@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ..ir.build import apply, substitute
 from ..ir.expr import Expr, const, find, walk
-from ..ir.spec import MAX_HEAD_SIZE
+from ..ir.spec import MAX_HEAD_SIZE, MAX_LATENT_SIZES
 from . import refusal
 from .contractions import Contraction, as_contraction
 from .index import Index, Indexer, Position, Variable, flattened, variables_in
@@ -108,11 +108,14 @@ class DotFinder:
         if not features or not self._sizes.equal(width, front.matmul.length):
             return None
         q, latent = (self._operand(front, is_keys, flattened(features)) for is_keys in (False, True))
+        sizes = (width, rest.matmul.length)
+        if not _is_same(latent, v) or not all(map(self._sizes.assume_at_most, sizes, MAX_LATENT_SIZES)):
+            return None
         dots = self._plain(score, rest)
         factors = {front.leaf: q.scale * latent.scale, rest.leaf: dots.q.scale * dots.k.scale}
         rows = set(dots.q.view.variables) - set(dots.summed)
         alike = rows == set(q.view.variables) - set(features) and (q.dtype, v.dtype) == (dots.q.dtype, dots.k.dtype)
-        if not _is_same(latent, v) or not alike or dots.free != rows - set(v.view.variables):
+        if not alike or dots.free != rows - set(v.view.variables):
             return None
         for total in (expr for expr in walk(score) if expr.op == "add"):
             terms = dict(map(_as_multiple, total.args))

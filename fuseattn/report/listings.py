@@ -102,9 +102,8 @@ def kernel_source(fusion: Fusion) -> str:
     ragged = problem.keys % (fusion.choice.schedule_tile or (plan.rows, plan.keys))[1] != 0
     staged = matrix_load(spec.score) if plan.staged_stages else None
     signature, head_sizes = Signature(len(attention.slots.scalars), ranks), (problem.key_size, problem.value_size)
-    source = site_source(
-        spec, Setting(signature, head_sizes, problem.itemsize == 2, ragged, staged, plan.kernel == "hopper")
-    )
+    half, on_hopper, values = problem.itemsize == 2, plan.kernel == "hopper", FROM_TORCH[attention.dtypes[2]]
+    source = site_source(spec, Setting(signature, head_sizes, half, ragged, staged, on_hopper, values))
     scales = {name: source.facts[f"{name}_scale"] for name in ("masked", "unmasked")}
     notes = [f"# Generated for the {plan.kernel} kernel{' of the forward pass' * attention.trains}."]
     notes += [f"# It multiplies {name}() by {scale:.6g}." for name, scale in scales.items() if scale not in (None, 1)]
