@@ -2,7 +2,7 @@
 
 from ..helpers import select
 from ..walk import key_start
-from .gluon import constexpr_function, gl, jit, mbarrier
+from .gluon import constexpr_function, fence_async_shared, gl, jit, mbarrier
 from .pipeline import ROWS, lap_of, matrices, slot_of
 
 
@@ -84,6 +84,7 @@ def release_staged(
     used: gl.tensor, rings: gl.tuple, site: gl.constexpr, tiles: gl.constexpr, W: gl.constexpr, MASKED: gl.constexpr
 ) -> gl.tensor:
     if tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
+        fence_async_shared()  # or TMA may refill the tile under the loads that still read it
         mbarrier.arrive(rings[4][2].index(slot_of(used, tiles.staged_stages) * tiles.warpgroups + W))
         used += 1
     return used
