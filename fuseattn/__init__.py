@@ -15,11 +15,11 @@ __all__ = ["DeclinedError", "FallbackWarning", "Report", "Site", "explain", "fus
 # Importing the package registers its operators, which takes torch and seconds. Only the command puts that off.
 if TYPE_CHECKING or not started_as_command():
     from .fusion import fuse
-    from .report.explain import explain
+    from .integration.explain import explain
 else:
 
     def __getattr__(name: str) -> object:
-        homes = {"fuse": ".fusion", "explain": ".report.explain"}
+        homes = {"fuse": ".fusion", "explain": ".integration.explain"}
         if name not in homes:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(homes[name], __name__), name)

@@ -11,14 +11,14 @@ import torch
 from rich.console import RenderableType
 from torch import Tensor, fx
 
+from .. import torch_private as private
 from ..fusion import rewrite
 from ..options import Options
-from ..passes import torch_private as private
-from ..passes.findings import Finding
-from ..passes.torch_private import pytree
 from ..report.copies import private_copies
+from ..report.findings import Finding
 from ..report.sites import NO_ATTENTION
 from ..report.words import in_seconds
+from ..torch_private import pytree
 from . import terminal, training
 from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary, tensors_in
 from .failures import BadInput, blaming
@@ -53,10 +53,10 @@ def _site_seconds(target: Target) -> list[float]:
     operator = torch.ops.fuseattn.attention.default
 
     def timed(*args: Any) -> Any:
-        likeness = repr(pytree.tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), args))
-        if likeness not in known:
-            known[likeness] = operator_seconds(operator, args)
-        seconds.append(known[likeness])
+        cache_key = repr(pytree.tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), args))
+        if cache_key not in known:
+            known[cache_key] = operator_seconds(operator, args)
+        seconds.append(known[cache_key])
         return operator(*args)
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ..cost.gpus import Gpu
 from ..fusion import fused_copy, planning_for
+from ..integration.explain import survey
 from ..kernels.devices import gpu_of
 from ..options import Options
-from ..passes.findings import Finding
-from ..passes.torch_private import pytree
 from ..report.copies import private_copies
-from ..report.explain import survey
-from ..report.sites import headline
+from ..report.findings import Finding
+from ..report.sites import RUNS_AS, headline
+from ..torch_private import pytree
 from . import training
 from .failures import blaming
 from .targets import Request, Target, load
@@ -78,4 +78,7 @@ def heading(request: Request, target: Target) -> list[Text]:
 def run_summary(findings: Sequence[Finding]) -> list[Text]:
     on_cpu = "the CPU, where torch operators stand in for the kernels"
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else on_cpu
-    return [text(f"Ran on {device}."), text(headline([finding.site for finding in findings]))]
+    lines = [f"Ran on {device}.", headline([finding.site for finding in findings])]
+    if left := sum(finding.site.runs_as == "sdpa" for finding in findings):
+        lines.append(f"That is the plan for a GPU. Here, {left} of them ran as {RUNS_AS['sdpa']}.")
+    return [*map(text, lines)]

@@ -13,12 +13,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..cost.gpus import Gpu
-from ..passes.findings import Finding, Fusion
-from ..report import listings
-from ..report.details import peak_flops, roofline_seconds, score_count, tiling_of
+from ..passes.findings import Fusion
+from ..report import listings, prologues
+from ..report.details import roofline_seconds, score_count, tiling_of
+from ..report.findings import Finding
 from ..report.formulas import formula
 from ..report.sites import NO_ATTENTION, Site, absorbed_text, headline, sums
-from ..report.tile_map import Tile, share
+from ..report.tile_map import Tile, skipped_share
 from ..report.training import learned_tensors
 from ..report.words import WIDTH, counted, in_bytes, in_flops, in_percent, in_seconds, rounded
 from .rows import Row, rows_of
@@ -37,7 +38,7 @@ def report_parts(findings: Sequence[Finding], gpu: Gpu, show: Sequence[str]) -> 
     yield text(f"Planned for the {gpu.name}: {rates}, ridge {gpu.ridge:.0f} FLOP/byte.")
     rows = rows_of(findings)
     for row in rows:
-        yield from ("", _heading(row), _indented(_facts(row)))
+        yield from ("", _heading(row), _indented(_facts(row, whole_formulas="formulas" in show)))
         if row.fusion:
             yield from ("", _indented(_figures(row, row.fusion)))
             yield from _graphs(row.fusion) if "graph" in show else ()
@@ -77,10 +78,13 @@ def _layer_numbers(row: Row) -> str:
     return f": {', '.join(parts)}" if len(parts) <= 8 else ""
 
 
-def _facts(row: Row) -> Table:
+def _facts(row: Row, whole_formulas: bool) -> Table:
     site = row.site
     facts: _Facts = {"Source": site.source and PurePath(site.source).name}
-    facts |= _fused_facts(row, row.fusion) if row.fusion else {"Declined": site.reason, "Hint": site.hint}
+    if row.fusion:
+        facts |= _fused_facts(row, row.fusion, whole_formulas)
+    else:
+        facts |= {"Declined": site.reason, "Hint": site.hint}
     grid = Table.grid(Column(min_width=9, no_wrap=True), Column(overflow="fold"), padding=(0, 1, 0, 0))
     for label, words in facts.items():
         for n, line in enumerate(filter(None, words if isinstance(words, list) else [words])):
@@ -88,34 +92,32 @@ def _facts(row: Row) -> Table:
     return grid
 
 
-def _fused_facts(row: Row, fusion: Fusion) -> _Facts:
-    site, plan = row.site, fusion.estimate.plan
+def _fused_facts(row: Row, fusion: Fusion, whole_formulas: bool) -> _Facts:
+    site = row.site
     shapes = zip("qkv", (site.query_shape, site.key_shape, site.value_shape), strict=True)
     tensors = enumerate(fusion.attention.slots.tensors)
     learned = learned_tensors(fusion) if row.trains else []
-    splitting = f", keys split {plan.splits} ways" * (plan.splits > 1)
     skipped = f"{row.at_least}{in_percent(row.mean('tiles_skipped'))} skipped"
-    if likely := share(tiling_of(fusion), Tile.SKIPPED_IF_ANCHORED):
+    if likely := skipped_share(tiling_of(fusion), Tile.SKIPPED_IF_ANCHORED):
         skipped += f"; >= {in_percent(likely)} if every query sees a key"
     return {
         "Shapes": "  ".join([*(f"{name} {list(shape or ())}" for name, shape in shapes), f"{site.dtype}"]),
         "Mask": site.mask or "none",
         "Score": site.score,
-        **_other_formulas(fusion),
+        **_other_formulas(fusion, whole_formulas),
         "Dropout": f"{site.dropout:.3g} of the weights, with no stored mask" if site.dropout else None,
         "Tensors": [f"tensor{slot} {listings.type_text(x)}" + ", learned" * (x in learned) for slot, x in tensors],
         "Absorbed": absorbed_text(site.absorbed, row.mean("absorbed_bytes")) if site.absorbed else "nothing",
         "Variant": f"{site.variant}: {site.variant_reason}",
-        "Kernel": f"{plan.kernel}, tiles of {plan.rows} x {plan.keys}"
-        + (f", the batch's keys shared {plan.shares} ways" if plan.shares else splitting),
+        "Kernel": fusion.estimate.summary,
         "Tiles": skipped,
         "Matrix": _score_matrix(fusion),
     }
 
 
-def _other_formulas(fusion: Fusion) -> dict[str, str]:
-    spec = fusion.attention.spec
-    found = {name: formula(row) for name, row in zip(("Queries", "Keys", "Values"), spec.operands, strict=True) if row}
+def _other_formulas(fusion: Fusion, whole: bool) -> dict[str, str]:
+    spec, line = fusion.attention.spec, formula if whole else prologues.summary
+    found = {name: line(row) for name, row in zip(("Queries", "Keys", "Values"), spec.operands, strict=True) if row}
     if (output := formula(spec.output)) != _PLAIN_OUTPUT:
         found["Output"] = output
     return found | {"Each row": "; ".join(map(formula, spec.row_outputs))}
@@ -135,7 +137,7 @@ def _figures(row: Row, fusion: Fusion) -> Table:
     for label, field, unit in (("HBM traffic", "hbm_bytes", in_bytes), ("FLOPs", "flops", in_flops)):
         before, after = row.mean(f"{field}_before"), row.mean(f"{field}_after")
         figures.add_row(label, unit(before), row.at_most + unit(after), _saving(before, after, row.at_least))
-    ridge = f"ridge {peak_flops(fusion) / fusion.gpu.bandwidth:.0f}"
+    ridge = f"ridge {fusion.estimate.peak_flops / fusion.gpu.bandwidth:.0f}"
     intensities = rounded(row.intensity("before")), "~ " * row.site.masked_by_data + rounded(row.intensity("after"))
     figures.add_row("FLOP/byte", *intensities, text(ridge, "dim"))
     before, after = row.mean("peak_bytes_before"), row.mean("peak_bytes_after")

@@ -119,9 +119,9 @@ def _command(function: Callable[..., int]) -> click.Command:
 )
 @click.option(
     "--show",
-    type=click.Choice(["graph", "kernel"], case_sensitive=False),
+    type=click.Choice(["formulas", "graph", "kernel"], case_sensitive=False),
     multiple=True,
-    help="Add each site's subgraph before and after, or its generated Triton.",
+    help="Add each site's formulas in full, its subgraph before and after, or its generated Triton.",
 )
 @click.option(
     "--plot",

@@ -17,8 +17,9 @@ from matplotlib.patches import Patch
 
 from ..cost.gpus import Gpu
 from ..cost.problem import ceil_div
-from ..passes.findings import Finding, Fusion
-from ..report.details import peak_flops, roofline_seconds, tiling_of
+from ..passes.findings import Fusion
+from ..report.details import roofline_seconds, tiling_of
+from ..report.findings import Finding
 from ..report.tile_map import Tile, Tiling, tile_map
 from ..report.words import in_percent, printable
 from .rows import Row, rows_of
@@ -82,7 +83,7 @@ def _roofline(axes: Axes, rows: Sequence[tuple[Row, Fusion]], gpu: Gpu) -> list[
         handles.append(marker(_label(f"{row.label}{count}: {row.site.variant}{skipped}", 110, 1), colour))
 
     intensities = [row.intensity(when) for row, _ in rows for when in ("before", "after")]
-    for peak, bits in {peak_flops(fusion): 8 * fusion.problem.itemsize for _, fusion in rows}.items():
+    for peak, bits in {fusion.estimate.peak_flops: 8 * fusion.problem.itemsize for _, fusion in rows}.items():
         ridge = peak / gpu.bandwidth
         corners = [min(*intensities, ridge) / 3, ridge, max(*intensities, gpu.ridge) * 3]
         axes.plot(corners, [min(peak, x * gpu.bandwidth) / _TERA for x in corners], color="0.25", lw=1.5)

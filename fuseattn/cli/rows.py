@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from ..passes.findings import Finding, Fusion
+from ..passes.findings import Fusion
+from ..report.findings import Finding
 from ..report.sites import Site, folded, shared_name
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..passes.torch_private import pytree
+from ..torch_private import pytree
 
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.5, 3, 50  # for each contender
 _MOST_COPIED_BYTES = 2**31

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..passes.torch_private import pytree
 from ..report.copies import enclosed_by
+from ..torch_private import pytree
 from .failures import BadInput
 from .targets import Target
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..passes.torch_private import pytree, unlimited_recompiles
 from ..report.copies import converted_copies
 from ..report.sites import NO_ATTENTION
+from ..torch_private import pytree, unlimited_recompiles
 from . import terminal, training
 from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary, tensors_in
 from .failures import BadInput, blaming, cause

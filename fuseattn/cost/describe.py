@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ..ir.dtypes import TORCH_DTYPES
+from ..ir.analysis.masks import find_mask, without_mask
+from ..ir.analysis.rows import aligned_load, as_stored, pieces
+from ..ir.analysis.scores import distance_function, matrix_load, with_distance_table
+from ..ir.analysis.shifts import needs_true_max
+from ..ir.analysis.tiles import key_ranges
+from ..ir.dtypes import TORCH_DTYPES, DType
 from ..ir.evaluate import fold
 from ..ir.expr import Expr, walk
-from ..ir.fp8 import stored_codes
-from ..ir.masks import find_mask, without_mask
-from ..ir.rows import aligned_load, as_stored, pieces
-from ..ir.scores import distance_function, matrix_load, with_distance_table
-from ..ir.shifts import needs_true_max
+from ..ir.policy import Policy
 from ..ir.spec import Spec
 from ..ir.table import OPS
-from ..ir.tiles import key_ranges
-from ..ir.training import row_words
 from .problem import Problem, RowWork, ceil_div
 
 _SAMPLES = 16
@@ -24,9 +24,10 @@ _SPECIAL_FUNCTION = 4  # its cost in ordinary operations
 
 
 def describe(
-    spec: Spec, q_shape: Sequence[int], v_shape: Sequence[int], itemsize: int, scalars: Sequence[int]
+    spec: Spec, policy: Policy, q_shape: Sequence[int], v_shape: Sequence[int], itemsize: int, scalars: Sequence[int]
 ) -> Problem:
-    return _describe(spec, tuple(q_shape), tuple(v_shape), itemsize, tuple(scalars))
+    problem = _describe(spec, tuple(q_shape), tuple(v_shape), itemsize, tuple(scalars))
+    return replace(problem, batch_invariant=policy.batch_invariant, fp8=policy.fp8 and spec.dropout_mask is None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,9 +40,9 @@ def _describe(
     masked, unmasked = (
         with_distance_table(e, distance_function(spec.score), slot=-1) for e in (spec.score, without_mask(spec.score))
     )
-    kept = [] if spec.kept is None else [spec.kept]
-    per_score = [e for e in walk(unmasked, *kept) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)]
-    loads = [expr for expr in walk(masked, *kept) if expr.op == "load" and "key" in expr.reads]
+    dropout = [] if spec.dropout_mask is None else [spec.dropout_mask]
+    per_score = [e for e in walk(unmasked, *dropout) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)]
+    loads = [expr for expr in walk(masked, *dropout) if expr.op == "load" and "key" in expr.reads]
     matrix = matrix_load(spec.score)
     return Problem(
         batch * heads,
@@ -59,11 +60,8 @@ def _describe(
         score_loads=sum("query" in expr.reads for expr in loads),
         key_loads=sum("query" not in expr.reads for expr in loads),
         latent=spec.latent,
-        batch_invariant=spec.batch_invariant,
-        fp8=spec.fp8 and not kept,
-        row_words=row_words(spec),
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
-        exact_softmax=needs_true_max(spec) or bool(kept),
+        exact_softmax=needs_true_max(spec) or bool(dropout),
         on_queries=_row_work(spec.operands[0], key_size),
         on_keys=_row_work(spec.operands[1], key_size - value_size * spec.latent),
         on_values=_row_work(spec.operands[2], value_size),
@@ -86,8 +84,15 @@ def _row_work(row: Expr | None, size: int) -> RowWork | None:
         return None
     gathers = any(expr.op == "load" and any("load" in at.reads for at in expr.args) for expr in walk(row))
     if stored := as_stored(row):
-        itemsize = TORCH_DTYPES[stored[0].dtype].itemsize
-        return RowWork(1, itemsize, False, True, gathers, bool(aligned_load(row)), bool(stored_codes(row)))
+        dtype = stored[0].dtype
+        return RowWork(
+            operations=1,
+            loaded_bytes=TORCH_DTYPES[dtype].itemsize,
+            stored=True,
+            gathers=gathers,
+            aligned=bool(aligned_load(row)),
+            is_e4m3=dtype is DType.FLOAT8_E4M3,
+        )
     parts = pieces(row, size)
     varying = [expr for expr in walk(*parts or [row]) if expr.args and expr.reads & {"feature", "weighted"}]
     operations = sum(_cost(expr) for expr in varying if expr.dtype.is_float or not parts)

@@ -1,4 +1,4 @@
-"""The sizes of one attention, and a way to run it."""
+"""The sizes of one attention, and what its site asks of a kernel."""
 
 from __future__ import annotations
 
@@ -13,13 +13,6 @@ def power_of_two(size: int, least: int = 16) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def head_chunks(size: int) -> tuple[int, ...]:
-    """A head size as the one or two powers of two, 16 or more, that cover it most closely."""
-    whole = power_of_two(size)
-    rest = power_of_two(size - whole // 2)
-    return (whole // 2, rest) if rest < whole // 2 else (whole,)
-
-
 @dataclass(frozen=True)
 class RowWork:
     """Elementwise work that the kernel does on an operand or on its result, for each element."""
@@ -27,10 +20,10 @@ class RowWork:
     operations: int = 0
     loaded_bytes: int = 0
     scattered: bool = False  # whether a load cannot take adjacent features at once
-    stored: bool = False  # whether it only loads the rows, gathered or as 8-bit codes, and scales them
+    stored: bool = False  # whether it only loads the rows, gathered or quantised, and scales them
     gathers: bool = False
     aligned: bool = False  # whether it can load those rows eight elements at a time
-    is_e4m3: bool = False  # whether the rows that it loads are codes that the FP8 kernel takes as they are
+    is_e4m3: bool = False  # whether the rows that it loads are quantised as the FP8 kernel takes them
 
 
 @dataclass(frozen=True)
@@ -56,6 +49,7 @@ class Problem:
     exact_softmax: bool = False  # whether the lazy softmax is ruled out, by a use of the true maximum or by dropout
     latent: bool = False  # whether the values are part of the keys, and `key_size` counts only the rest
     batch_invariant: bool = False
+    deterministic: bool = False  # whether gradients must be summed in a fixed order
     fp8: bool = False  # whether the FP8 kernel is allowed
     on_queries: RowWork | None = None
     on_keys: RowWork | None = None
@@ -76,33 +70,3 @@ class Problem:
     def key_bytes(self) -> int:
         """Of the keys and the values."""
         return self.heads * self.keys * (self.key_size + self.value_size) * self.itemsize
-
-
-@dataclass(frozen=True)
-class Plan:
-    kernel: str  # "hopper", "fp8", "portable", "decode" or "latent"
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    splits: int = 1
-    packed: int = 1  # query heads in one tile
-    shares: int = 0  # if any, the sequences have no `splits` of their own, but so many programs among them
-    # Hopper only:
-    q_stages: int = 1
-    staged_stages: int = 0
-    store_columns: int = 256
-    resident: int = 1  # programs on each multiprocessor
-    overlap: str = "softmax"  # what runs beside a warpgroup's second matmul: "softmax", the "first" matmul or "none"
-    overlap_items: bool = False  # whether the last step of an item overlaps the first of the next
-    loader: str = "tma"  # of K and V. For a cache, a warpgroup may instead "copy" or "compute" their rows
-    lazy: bool = False  # whether the softmax seeks a new maximum only when its weights grow too large
-
-    @property
-    def is_persistent(self) -> bool:
-        """Whether it is the Hopper prefill kernel, in either precision."""
-        return self.kernel in ("hopper", "fp8")
-
-    @property
-    def variant(self) -> str:
-        return "decode" if self.kernel in ("decode", "latent") else "prefill"

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from .dtypes import DType, Number
-from .expr import FALSE, TRUE, Expr, const, load, node, walk
+from .expr import FALSE, TRUE, Expr, const, node, walk
+from .recursion import recursive, remembering
 from .table import OPS
 
 Operand = Expr | Number
@@ -22,13 +23,13 @@ def apply(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
         dtype = DType.FLOAT32 if args[-1].dtype.is_float else DType.INT64
     if all(arg.is_const for arg in args):
         try:
-            return const(OPS[name].fold(*(arg.value for arg in args)), dtype)
+            return const(OPS[name].fold(*(arg.number for arg in args)), dtype)
         except (ArithmeticError, ValueError):
             pass  # such as log(0), which the kernel evaluates by the rules of floats
     simpler = _through_choice(name, args, dtype) or (name in _RULES and _RULES[name](dtype, *args))
     result = simpler or node(name, dtype, args)
-    exact = not any(arg.dtype.is_float for arg in (result, *result.args))  # bounds say nothing of NaN
-    return const(result.bounds[0], dtype) if exact and result.bounds[0] == result.bounds[1] else result
+    is_known = not result.dtype.is_float and result.bounds[0] == result.bounds[1]
+    return const(result.bounds[0], dtype) if is_known else result
 
 
 def where(condition: Expr, chosen: Operand, other: Operand) -> Expr:
@@ -48,6 +49,7 @@ def cast(expr: Expr, dtype: DType) -> Expr:
     return apply("cast", expr, dtype=dtype)
 
 
+@recursive
 def negate(condition: Expr) -> Expr:
     return apply("logical_not", condition)
 
@@ -60,14 +62,15 @@ def any_of(*conditions: Expr) -> Expr:
     return functools.reduce(functools.partial(apply, "logical_or"), conditions, FALSE)
 
 
-def linear(expr: Expr) -> tuple[Terms, int]:
+@recursive
+def linear(expr: Expr) -> tuple[Mapping[Expr, int], int]:
     """An integer expression as a sum of multiples of other expressions, and a constant."""
     if expr.is_const:
-        return {}, expr.value
+        return {}, expr.value_as(int)
     if expr.op in ("add", "sub"):
         return _combine((expr.args[0], 1), (expr.args[1], 1 if expr.op == "add" else -1))
     if expr.op == "mul" and expr.args[1].is_const:
-        return _combine((expr.args[0], expr.args[1].value))
+        return _combine((expr.args[0], expr.args[1].value_as(int)))
     return {expr: 1}, 0
 
 
@@ -96,17 +99,22 @@ def summed(terms: Terms, offset: int = 0) -> Expr:
 
 
 def key_side(left: Expr, right: Expr) -> tuple[Terms, Expr]:
-    """Integer `left - right` as the terms that vary with the key, minus the rest."""
+    """`(keyed, rest)` such that `left - right == summed(keyed) - rest`, and only `keyed` varies with the key."""
     terms, offset = _combine((left, 1), (right, -1))
     keyed = {atom: factor for atom, factor in terms.items() if "key" in atom.reads}
     return keyed, summed({atom: -factor for atom, factor in terms.items() if atom not in keyed}, -offset)
 
 
-def rewrite(root: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
-    """Rebuild from the leaves up. `replace` sees each original node and may give its substitute."""
-    done: dict[Expr, Expr] = {}
-    for expr in walk(root):
-        done[expr] = replace(expr) or rebuild(expr, (done[arg] for arg in expr.args))
+def rewrite(root: Expr, replace: Callable[[Expr], Expr | None], done: dict[Expr, Expr] | None = None) -> Expr:
+    """Rebuild from the leaves up. `replace` sees each original node and may give its substitute.
+
+    A `replace` that rewrites a node's arguments in turn must pass on `done`, which holds the nodes rebuilt so far.
+    """
+    done = {} if done is None else done
+    with remembering():
+        for expr in walk(root, closed=done):
+            if expr not in done:
+                done[expr] = replace(expr) or rebuild(expr, (done[arg] for arg in expr.args))
     return done[root]
 
 
@@ -119,7 +127,7 @@ def rebuild(expr: Expr, args: Iterable[Expr]) -> Expr:
     if args == expr.args:
         return expr
     if expr.op == "load":
-        return load(expr.value, expr.dtype, args)
+        return node(expr.op, expr.dtype, args, expr.value)
     return apply(expr.op, *args, dtype=expr.dtype)
 
 
@@ -128,7 +136,7 @@ def _is(expr: Expr, number: Number) -> bool:
 
 
 def _through_choice(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
-    """Arithmetic on a choice between constants is another such choice: this turns 0/1 masks into conditions."""
+    """`f(where(c, a, b))` as `where(c, f(a), f(b))` for constants `a` and `b`: a 0/1 mask becomes a condition."""
     varying = {arg for arg in args if not arg.is_const}
     if name == "where" or len(varying) != 1:
         return None
@@ -157,12 +165,23 @@ def _mul(dtype: DType, left: Expr, right: Expr) -> Expr | None:
     if _is(right, 1):
         return left
     if right.is_const and dtype.is_int:
-        return summed(*_combine((left, right.value)))
-    if right.is_const and _is_scaled_score(left) and is_moderate(factor := left.args[1].value * right.value):
+        return summed(*_combine((left, right.value_as(int))))
+    if right.is_const and _is_scaled_score(left) and is_moderate(factor := left.args[1].number * right.number):
         return apply("mul", left.args[0], factor, dtype=dtype)
     if _is_indicator(left) and _is_indicator(right):
         return where(all_of(left.args[0], right.args[0]), *left.args[1:])
     return None
+
+
+def _fma(dtype: DType, left: Expr, right: Expr, addend: Expr) -> Expr | None:
+    """As a multiply and an add where the product is exact, so that a mask in the product is recognised."""
+    if any(map(_is_sign, (left, right))):
+        return apply("add", addend, apply("mul", left, right), dtype=dtype)
+    return apply("mul", left, right, dtype=dtype) if _is(addend, 0) else None
+
+
+def _is_sign(expr: Expr) -> bool:
+    return all(x.is_const and x.number in (-1, 0, 1) for x in (expr.args[1:] if expr.op == "where" else [expr]))
 
 
 def is_moderate(factor: float) -> bool:
@@ -182,8 +201,8 @@ def _is_indicator(expr: Expr) -> bool:
 
 
 def _div(dtype: DType, left: Expr, right: Expr) -> Expr | None:
-    if right.is_const and right.value and ("score" in left.reads or right.value == 1):
-        return apply("mul", left, 1 / right.value, dtype=dtype)
+    if right.is_const and right.number and ("score" in left.reads or right.number == 1):
+        return apply("mul", left, 1 / right.number, dtype=dtype)
     return None
 
 
@@ -208,6 +227,8 @@ def _extreme(larger: bool) -> Callable[[DType, Expr, Expr], Expr | None]:
 
 
 def _compare(name: str) -> Callable[[DType, Expr, Expr], Expr | None]:
+    """Integer comparisons become `le` or `eq`, with all that varies with the key on one side."""
+
     def rule(_: DType, left: Expr, right: Expr) -> Expr | None:
         if not left.dtype.is_int:
             integers = [_as_integer(side) for side in (left, right)]
@@ -218,7 +239,7 @@ def _compare(name: str) -> Callable[[DType, Expr, Expr], Expr | None]:
             return apply("le", apply("add", left, 1), right)
         keyed, rest = key_side(left, right)
         if not keyed and rest.is_const:
-            return const(OPS[name].fold(0, rest.value))
+            return const(OPS[name].fold(0, rest.number))
         if not keyed:
             return None
         if all(factor < 0 for factor in keyed.values()):
@@ -234,12 +255,13 @@ def _may_wrap(expr: Expr) -> bool:
     return max(map(abs, expr.bounds)) >= 2**61
 
 
+@recursive
 def _as_integer(expr: Expr) -> Expr | None:
     """The integer expression that a float32 one equals exactly, as with `arange(n, dtype=float32)`."""
-    if expr.dtype is not DType.FLOAT32 or max(map(abs, expr.bounds)) > 2**24:
+    if expr.dtype is not DType.FLOAT32 or max(map(abs, expr.bounds)) >= 2**24:
         return None
     if expr.is_const:
-        return const(int(expr.value)) if expr.value == int(expr.value) else None
+        return const(int(expr.number)) if expr.number == int(expr.number) else None
     if expr.op == "cast" and expr.args[0].dtype.is_int:
         return expr.args[0]
     if expr.op in ("add", "sub", "mul", "abs"):
@@ -291,11 +313,14 @@ def _cast(dtype: DType, expr: Expr) -> Expr | None:
     return expr if expr.dtype.is_int and low <= expr.bounds[0] and expr.bounds[1] <= high else None
 
 
+# Each takes the result's type and the arguments, and gives a simpler form or None.
 _RULES: dict[str, Callable[..., Expr | None]] = {
     "add": _add,
     "sub": _sub,
     "mul": _mul,
+    "fma": _fma,
     "div": _div,
+    "div_rn": _div,
     "floor_divide": _floor_divide,
     "remainder": _remainder,
     "minimum": _extreme(larger=False),

@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import math
 import struct
+from fractions import Fraction
 
 import torch
 
@@ -37,6 +38,11 @@ class DType(enum.Enum):
         return self in (DType.INT32, DType.INT64, DType.INT8, DType.UINT8)
 
     @property
+    def kind(self) -> str:
+        """The letter for it in the signature of an op."""
+        return "f" if self.is_float else "i" if self.is_int else "b"
+
+    @property
     def is_byte(self) -> bool:
         return self in BYTE_DTYPES.values()
 
@@ -61,8 +67,10 @@ class DType(enum.Enum):
             return bool(number)
         if self.is_int:
             low, high = map(int, self.limits)
+            if isinstance(number, float) and not low <= number <= high:
+                raise OverflowError(f"each device has its own {self.value} for {number}")
             return (int(number) - low) % (high - low + 1) + low
-        single = _round_trip("f", float(number))
+        single = _round_trip("f", number if isinstance(number, float) else rounded_to_odd(number))
         if self is DType.FLOAT16:
             return _round_trip("e", single)
         if self is DType.BFLOAT16 and math.isfinite(single):
@@ -70,6 +78,14 @@ class DType(enum.Enum):
             nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
             return struct.unpack("<f", struct.pack("<I", nearest_even))[0]
         return single
+
+
+def rounded_to_odd(number: int | Fraction) -> float:
+    """A float64 that rounds to the same float32 as the number does. The nearest float64 might round twice."""
+    nearest = float(number)
+    if nearest == number or struct.pack("<d", nearest)[0] & 1:
+        return nearest
+    return math.nextafter(nearest, math.inf if number > nearest else -math.inf)
 
 
 def _round_trip(code: str, number: float) -> float:

@@ -1,6 +1,6 @@
-"""The canonical text of a spec or a mask. It is parsed, never evaluated.
+"""The canonical text of a mask, or of a spec and its policy. It is parsed, never evaluated.
 
-v0 = mul.f32 score 0.125; v1 = le.bool key<70 query<70; v2 = where.f32 v1 v0 -inf; ...; score = v2; ...
+version = 2; v0 = mul.f32 score 0.125; v1 = le.bool key<70 query<70; v2 = where.f32 v1 v0 -inf; ...; score = v2; ...
 """
 
 from __future__ import annotations
@@ -10,21 +10,29 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .analysis.masks import Mask
 from .dtypes import DType
 from .expr import AXES, INDEX_LIMIT, ROW_MAX, ROW_SUM, SCORE, WEIGHTED, Expr, const, index, load, node, scalar, walk
-from .masks import Mask
-from .spec import MAX_NODES, SCORE_READS, Spec, SpecError, verify
+from .policy import DEFAULT_POLICY, Policy
+from .primitives import Scalar
+from .spec import MAX_NODES, SCORE_READS, Spec, SpecError, check_types
+from .text_versions import current_statements, versioned
 
 _NAMED = {leaf.op: leaf for leaf in (SCORE, ROW_MAX, ROW_SUM, WEIGHTED)} | {"True": const(True), "False": const(False)}
-_EXPRESSIONS = ("q", "k", "v", "kept")
-_FLAGS = ("autotune", "any_shift", "latent", "batch_invariant", "grows", "fp8")
-_SPEC_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", "variant", *_EXPRESSIONS, *_FLAGS)
+_SPEC_FLAGS = ("any_shift", "latent", "tf32", "residual")
+_POLICY_FLAGS = ("autotune", "batch_invariant", "dynamic_kv_len", "fp8")
+_EXPRESSIONS = ("q", "k", "v", "dropout_mask")
+_FIELDS = ("score", "output", "dtype", "layout", "row_outputs", *_EXPRESSIONS, *_SPEC_FLAGS, "variant", *_POLICY_FLAGS)
 
 
-def spec_text(spec: Spec) -> str:
-    optional = (spec.variant, *spec.operands, spec.kept, *(getattr(spec, flag) for flag in _FLAGS))
-    words = [[spec.score], [spec.output], [spec.dtype.value], spec.layout, spec.row_outputs]
-    return _text(dict(zip(_SPEC_FIELDS, [*words, *([word] if word else [] for word in optional)], strict=True)))
+def spec_text(spec: Spec, policy: Policy = DEFAULT_POLICY) -> str:
+    optional = {
+        **dict(zip(_EXPRESSIONS, (*spec.operands, spec.dropout_mask), strict=True)),
+        **{flag: getattr(spec, flag) for flag in _SPEC_FLAGS},
+        **vars(policy),
+    }
+    required = {"score": [spec.score], "output": [spec.output], "dtype": [spec.dtype.value], "layout": spec.layout}
+    return _text(required | {"row_outputs": spec.row_outputs} | {name: [x] for name, x in optional.items() if x})
 
 
 def mask_text(mask: Mask) -> str:
@@ -44,36 +52,56 @@ def _text(fields: Mapping[str, Any]) -> str:
     statements += [
         f"{name} = {' '.join(names.get(w) or str(w) for w in words)}" for name, words in fields.items() if words
     ]
-    return "; ".join(statements)
+    return versioned(statements)
 
 
 def _leaf_text(leaf: Expr) -> str:
     if leaf.op == "scalar":
-        slot, positive = leaf.value
+        slot, positive = leaf.value_as(Scalar)
         return f"{'size' if positive else 'int'}{slot}"
     if leaf.op in AXES and leaf.value != INDEX_LIMIT:
         return f"{leaf.op}<{leaf.value}"
     return repr(leaf)
 
 
-@functools.lru_cache(maxsize=1024)
 def parse_spec(text: str) -> Spec:
-    """The spec that `spec_text` printed. Anything else raises `SpecError`."""
-    names, fields = _statements(text, _SPEC_FIELDS)
-    try:
-        (score,), (output,), (dtype,) = (fields[name] for name in _SPEC_FIELDS[:3])
-        optional = {name: word for name in _SPEC_FIELDS[5:] for (word,) in [fields.get(name, [""])]}
-        layout = tuple(map(int, fields["layout"]))
-    except (KeyError, ValueError) as error:
-        raise SpecError(f"a field is missing or malformed: {error}") from None
-    rows = tuple(_operand(word, names) for word in fields.get("row_outputs", ()))
-    for name in _FLAGS:
-        if optional[name] not in ("", "True"):
-            raise SpecError(f"{name} cannot be {optional[name][:60]!r}")
-    q, k, v, kept = (_operand(optional[name], names) if optional[name] else None for name in _EXPRESSIONS)
-    roots = _operand(score, names), _operand(output, names)
-    flags: dict[str, Any] = {name: bool(optional[name]) for name in _FLAGS}
-    return Spec(*roots, _dtype(dtype), layout, rows, optional["variant"] or None, (q, k, v), kept=kept, **flags)
+    """The spec that `spec_text` printed, in this release or an earlier one. Anything else raises `SpecError`."""
+    return _parse(text)[0]
+
+
+def parse_policy(text: str) -> Policy:
+    return _parse(text)[1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: str) -> tuple[Spec, Policy]:
+    names, fields = _statements(text, _FIELDS)
+
+    def word(name: str) -> str:
+        if len(words := fields.get(name, [])) != 1:
+            raise SpecError(f"the field {name!r} is missing or malformed")
+        return words[0]
+
+    def flags(known: Sequence[str]) -> dict[str, Any]:
+        if wrong := [name for name in known if name in fields and word(name) != "True"]:
+            raise SpecError(f"{wrong[0]} cannot be {word(wrong[0])[:60]!r}")
+        return {name: name in fields for name in known}
+
+    score, output, dtype = map(word, ("score", "output", "dtype"))
+    if not all(re.fullmatch("[0-4]", axis) for axis in fields.get("layout", [""])):
+        raise SpecError("the field 'layout' is missing or malformed")
+    q, k, v, dropout_mask = (_operand(word(name), names) if name in fields else None for name in _EXPRESSIONS)
+    spec = Spec(
+        score=_operand(score, names),
+        output=_operand(output, names),
+        dtype=_dtype(dtype),
+        layout=tuple(map(int, fields["layout"])),
+        row_outputs=tuple(_operand(row, names) for row in fields.get("row_outputs", ())),
+        operands=(q, k, v),
+        dropout_mask=dropout_mask,
+        **flags(_SPEC_FLAGS),
+    )
+    return spec, Policy(word("variant") if "variant" in fields else None, **flags(_POLICY_FLAGS))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,11 +116,11 @@ def parse_mask(text: str) -> Mask:
 def _statements(text: str, known: Sequence[str]) -> tuple[dict[str, Expr], dict[str, list[str]]]:
     names = dict(_NAMED)
     fields: dict[str, list[str]] = {}
-    statements = text.split(";")
+    statements = current_statements(text)
     if len(statements) > 4 * MAX_NODES:  # a mask's conditions can outgrow the score that they come from
         raise SpecError("the text is too long")
     for statement in statements:
-        target, _, rest = statement.strip().partition(" = ")
+        target, _, rest = statement.partition(" = ")
         words = rest.split()
         if words and target in known and target not in fields:
             fields[target] = words
@@ -114,11 +142,11 @@ def _operation(word: str, args: tuple[Expr, ...]) -> Expr:
     op, _, suffix = word.partition(".")
     dtype = _dtype(suffix)
     if tensor := re.fullmatch(r"tensor([0-9]{1,3})", op):
-        verify("load", dtype, args)
+        check_types("load", dtype, args)
         return load(int(tensor[1]), dtype, args)
     if op == "load" or not args:
         raise SpecError(f"{op[:60]!r} is no operation on these arguments")
-    verify(op, dtype, args)
+    check_types(op, dtype, args)
     return node(op, dtype, args)
 
 

@@ -27,13 +27,13 @@ def without_kernels() -> Iterator[None]:
         _kernels_allowed.reset(token)
 
 
-def runs_kernels(device: torch.device) -> bool:
-    """Whether tensors on this device go to Triton. Others are evaluated in blocks."""
-    return _kernels_allowed.get() and _has_kernels(device)
+def kernels_are_allowed() -> bool:
+    return _kernels_allowed.get()
 
 
 @functools.cache
-def _has_kernels(device: torch.device) -> bool:
+def runs_kernels(device: torch.device) -> bool:
+    """Whether tensors on this device go to Triton. Others go to `reference/`."""
     if importlib.util.find_spec("triton") is None:
         return False
     if device.type == "cuda":
@@ -55,8 +55,3 @@ def gpu_of(device: torch.device) -> Gpu:
             found.name, capability, found.multi_processor_count, found.L2_cache_size, shared_bytes, bandwidth
         )
     )
-
-
-def float32_precision() -> str:
-    """Triton's name for what `torch.set_float32_matmul_precision` allows."""
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..cost.problem import ceil_div
 from ..ir.dtypes import TORCH_DTYPES
 from ..ir.evaluate import Captured
 from ..ir.expr import INDEX_LIMIT
+from ..ir.residual import residual_words
 from ..ir.spec import Spec
-from ..ir.text import parse_mask, parse_spec
-from ..kernels.call import Call, Schedule
-from ..kernels.dispatch import run_attention, run_schedule
+from ..ir.text import parse_mask, parse_policy, parse_spec
+from ..kernels.call import Call, Scan, Schedule, slot_names
+from ..kernels.common.schedule_plan import table_shape
+from ..runtime.shortcuts import Request, serve
+from ..torch_private import OpOverload, operators_are_observed
+from .autograd import register_autograd
 
 library = torch.library.Library("fuseattn", "DEF")
 SITE_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] scalars, str spec"
+DIRECT = "direct"  # an attribute of each of these operators, for callers that need no autograd
+DIRECT_OPERATORS: list[OpOverload] = []
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """`real` must take its arguments by the schema's names too."""
     # Without this tag Inductor may expand a broadcast mask to its full size.
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides,))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fuseattn::{name}", fake, lib=library)
+    operator, undecorated = getattr(torch.ops.fuseattn, name).default, inspect.unwrap(real)
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        return (operator if operators_are_observed() else undecorated)(*args, **kwargs)
+
+    setattr(operator, DIRECT, direct)
+    DIRECT_OPERATORS.append(operator)
 
 
 def empty_results(
@@ -44,19 +58,11 @@ def empty_results(
     out = torch.empty_permuted(
         (*q.shape[:4], v.shape[4]), parsed.layout, dtype=TORCH_DTYPES[parsed.dtype], device=q.device
     )
-    return out, q.new_empty((*q.shape[:4], len(parsed.row_outputs)), dtype=torch.float32)
+    words = len(parsed.row_outputs) + residual_words(parsed, v.shape[4])
+    return out, q.new_empty((*q.shape[:4], words), dtype=torch.float32)
 
 
-def _attention(*args: Any) -> tuple[Tensor, Tensor]:
-    out, row_out = empty_results(*args)
-    fill_results(out, row_out, None, *args)
-    return out, row_out
-
-
-def fill_results(
-    out: Tensor,
-    row_out: Tensor,
-    copy: Tensor | None,
+def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -65,16 +71,36 @@ def fill_results(
     spec: str,
     schedule: Tensor | None = None,
     tile: Sequence[int] = (),
-) -> None:
-    parsed, captured = parse_spec(spec), Captured(tensors, scalars)
+) -> tuple[Tensor, ...]:
+    def request() -> Request:
+        out, row_out = empty_results(q, k, v, tensors, scalars, spec)
+        return forward_request({"out": out, "row_out": row_out}, q, k, v, tensors, scalars, spec, schedule, tile)
+
+    return (*serve(("attention", spec, (*scalars,), *tile), (q, k, v, schedule, *tensors), request),)
+
+
+def forward_request(
+    results: Mapping[str, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensors: Sequence[Tensor],
+    scalars: Sequence[int],
+    spec: str,
+    schedule: Tensor | None,
+    tile: Sequence[int],
+) -> Request:
+    parsed, captured, call = parse_spec(spec), Captured(tensors, scalars), None
     _check_captured(parsed, captured)
     key_size = k.shape[4] + v.shape[4] * parsed.latent
     if not 0 < k.shape[3] == v.shape[3] < INDEX_LIMIT or q.shape[3] >= INDEX_LIMIT or q.shape[4] != key_size:
         raise ValueError(f"fuseattn::attention cannot pair queries {q.shape} with keys {k.shape} and values {v.shape}")
-    if out.numel():
+    if results["out"].numel():
         k, v = (t.expand(*q.shape[:2], 1, -1, -1) for t in (k, v))
         scheduled = None if schedule is None else Schedule(schedule, *tile)
-        run_attention(Call(parsed, q, k, v, captured, out, row_out, scheduled, copy))
+        out, row_out, copy = results["out"], results["row_out"], results.get("copy")
+        call = Call(parsed, parse_policy(spec), q, k, v, captured, out, row_out, scheduled, copy)
+    return Request(call, ("q", "k", "v", "schedule", *slot_names(tensors)), results)
 
 
 def _check_captured(spec: Spec, captured: Captured) -> None:
@@ -91,8 +117,7 @@ def _empty_schedule(
     tile: Sequence[int],
     device: torch.device,
 ) -> Tensor:
-    shape = (*sizes[:3], ceil_div(sizes[3], tile[0]), ceil_div(sizes[4], tile[1]) + 2)
-    return torch.empty(shape, dtype=torch.int32, device=device)
+    return torch.empty(table_shape(sizes[:3], sizes[3:], tile), dtype=torch.int32, device=device)
 
 
 def _tile_schedule(
@@ -104,10 +129,13 @@ def _tile_schedule(
     device: torch.device,
 ) -> Tensor:
     """`sizes` is (batch, head, group, queries, keys), with one for an axis that the mask ignores."""
-    table = _empty_schedule(tensors, scalars, mask, sizes, tile, device)
-    if table.numel():
-        run_schedule(table, parse_mask(mask), (sizes[3], sizes[4]), (tile[0], tile[1]), Captured(tensors, scalars))
-    return table
+
+    def request() -> Request:
+        table = _empty_schedule(tensors, scalars, mask, sizes, tile, device)
+        scan = Scan(parse_mask(mask), (sizes[3], sizes[4]), (tile[0], tile[1]), Captured(tensors, scalars), table)
+        return Request(scan if table.numel() else None, slot_names(tensors), {"table": table})
+
+    return serve(("tile_schedule", mask, device, (*scalars,), *sizes, *tile), tensors, request)[0]
 
 
 def _no_backward(*_: object) -> None:
@@ -124,4 +152,4 @@ define(
     _tile_schedule,
     _empty_schedule,
 )
-torch.library.register_autograd("fuseattn::attention", _no_backward, lib=library)
+register_autograd(library, "attention", _no_backward)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ir.derivatives import learned_loads, reached, slope
+from ..ir.derivatives import derivative, learned_loads, reached
 from ..ir.evaluate import Captured
 from ..ir.expr import SCORE
-from ..ir.text import parse_spec
+from ..ir.text import parse_policy, parse_spec
 from ..kernels.backward.call import Backward
-from ..kernels.backward.dispatch import run_backward
-from ..kernels.call import Call
-from .attention import SITE_ARGUMENTS, define, empty_results, fill_results, library
+from ..kernels.call import Call, slot_names
+from ..runtime.shortcuts import Request, serve
+from .attention import SITE_ARGUMENTS, define, empty_results, forward_request, library
+from .autograd import register_autograd
 
 
 def _empty_forward(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -24,13 +26,26 @@ def _empty_forward(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor,
     return out, statistics, torch.empty_like(out) if copies else out.new_empty(0)
 
 
-def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, statistics, copy = _empty_forward(*args)
-    fill_results(out, statistics, copy if args[-1] else None, *args[:-1])
-    return out, statistics, copy
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensors: Sequence[Tensor],
+    scalars: Sequence[int],
+    spec: str,
+    schedule: Tensor | None,
+    tile: Sequence[int],
+    copies: bool,
+) -> tuple[Tensor, ...]:
+    def request() -> Request:
+        site = q, k, v, tensors, scalars, spec, schedule, tile
+        names = "out", "row_out", "copy" if copies else "no_copy"
+        return forward_request(dict(zip(names, _empty_forward(*site, copies), strict=True)), *site)
+
+    return (*serve(("forward", spec, copies, (*scalars,), *tile), (q, k, v, schedule, *tensors), request),)
 
 
-def _empty_gradient(operand: Tensor) -> Tensor:
+def empty_gradient(operand: Tensor) -> Tensor:
     """In the operand's order in memory, so that the views that led to it can be undone with no copy."""
     strides = operand.stride()
     order = sorted(range(4), key=lambda axis: (bool(strides[axis] != 0), -strides[axis]))
@@ -40,7 +55,7 @@ def _empty_gradient(operand: Tensor) -> Tensor:
 def _empty_backward(q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], *args: Any) -> list[Tensor]:
     """The gradients that the last argument asks for, among those of Q, K, V and the tensors."""
     return [
-        _empty_gradient(tensor) if n < 3 else tensor.new_empty(tensor.shape)
+        empty_gradient(tensor) if n < 3 else tensor.new_empty(tensor.shape)
         for n, tensor in enumerate((q, k, v, *tensors))
         if args[-1][n]
     ]
@@ -60,16 +75,21 @@ def _backward(
     d_statistics: Tensor | None,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    gradients = _empty_backward(q, k, v, tensors, wanted)
-    if not out.numel():
-        return [gradient.zero_() for gradient in gradients]
-    remaining = iter(gradients)
-    d_q, d_k, d_v, *d_tensors = (next(remaining) if is_wanted else None for is_wanted in wanted)
-    forward = Call(parse_spec(spec), q, k, v, Captured(tensors, scalars), out, statistics)
-    d_sum = None if d_statistics is None else d_statistics[..., 1:]
-    learned = {slot: gradient for slot, gradient in enumerate(d_tensors) if gradient is not None}
-    run_backward(Backward(forward, d_out, d_sum, d_q, d_k, d_v, learned))
-    return gradients
+    d_sum = None if d_statistics is None else d_statistics[..., 1:2]
+
+    def request() -> Request:
+        differentiated = "q", "k", "v", *slot_names(tensors)
+        names = [f"d_{name}" for name in itertools.compress(differentiated, wanted)]
+        gradients = dict(zip(names, _empty_backward(q, k, v, tensors, wanted), strict=True))
+        if not out.numel():
+            return Request(None, (), {name: gradient.zero_() for name, gradient in gradients.items()})
+        d_q, d_k, d_v, *d_tensors = (gradients.get(f"d_{name}") for name in differentiated)
+        forward = Call(parse_spec(spec), parse_policy(spec), q, k, v, Captured(tensors, scalars), out, statistics)
+        learned = {slot: gradient for slot, gradient in enumerate(d_tensors) if gradient is not None}
+        inputs = *differentiated, "out", "row_out", "d_out", "d_sum"
+        return Request(Backward(forward, d_out, d_sum, d_q, d_k, d_v, learned), inputs, gradients)
+
+    return serve(("backward", spec, (*scalars,), *wanted), (q, k, v, *tensors, out, statistics, d_out, d_sum), request)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -84,9 +104,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(ctx: Any, d_out: Tensor | None, d_statistics: Tensor | None, _: None) -> tuple[Any, ...]:
     q, k, v, out, statistics, *tensors = ctx.saved_tensors
     score = parse_spec(ctx.spec).score
-    learned = {load.value for load in learned_loads(score)}
+    learned = {load.slot for load in learned_loads(score)}
     wanted = [
-        *(needed and bool(slope(score, SCORE).factor) for needed in ctx.needs_input_grad[:2]),
+        *(needed and bool(derivative(score, SCORE).factor) for needed in ctx.needs_input_grad[:2]),
         ctx.needs_input_grad[2] and d_out is not None,
         *(needed and slot in learned for slot, needed in enumerate(ctx.needs_input_grad[3])),
     ]
@@ -119,6 +139,6 @@ define(
 )
 # Inductor removes a plain clone, and would then save the very input that the graph overwrites.
 define("copy(Tensor x) -> Tensor", torch.clone, torch.empty_like)
-torch.library.register_autograd("fuseattn::attention_forward", _differentiate, setup_context=_save, lib=library)
-torch.library.register_autograd("fuseattn::attention_backward", _no_second_derivative, lib=library)
-torch.library.register_autograd("fuseattn::copy", lambda _, gradient: gradient, lib=library)
+register_autograd(library, "attention_forward", _differentiate, _save)
+register_autograd(library, "attention_backward", _no_second_derivative)
+register_autograd(library, "copy", lambda _, gradient: gradient)

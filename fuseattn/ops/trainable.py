@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ir.analysis.shifts import differentiates_max
 from ..ir.dtypes import TORCH_DTYPES
 from ..ir.evaluate import Captured, evaluate
 from ..ir.expr import Expr
-from ..ir.shifts import differentiates_max
 from ..ir.spec import SpecError
-from ..ir.text import parse_spec, spec_text
-from ..ir.training import core, over_ties, row_gain
+from ..ir.text import parse_policy, parse_spec, spec_text
+from ..ir.training import core, output_factor, over_ties
 from .attention import SITE_ARGUMENTS, library
 
 
@@ -42,22 +42,22 @@ def _trainable_attention(
     exposed: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """An `exposed` result may be written to, so the backward pass gets a copy of its own."""
-    site, attend = parse_spec(spec), torch.ops.fuseattn.attention_forward
+    site, policy, attend = parse_spec(spec), parse_policy(spec), torch.ops.fuseattn.attention_forward
     if any(site.operands) or "feature" in site.output.reads or site.latent:
         raise SpecError("a site that trains takes plain operands, and absorbs no work on its result")
     k, v = (t.expand(*q.shape[:2], 1, -1, -1) for t in (k, v))
-    gain = row_gain(site)
-    copies = exposed and gain is None and torch.is_grad_enabled()
-    out, statistics, _ = attend(q, k, v, tensors, scalars, spec_text(core(site)), schedule, tile, copies)
-    row_max, row_sum = statistics[..., :1].detach(), statistics[..., 1:]
+    factor = output_factor(site)
+    copies = exposed and factor is None and torch.is_grad_enabled()
+    out, statistics, _ = attend(q, k, v, tensors, scalars, spec_text(core(site), policy), schedule, tile, copies)
+    row_max, row_sum = statistics[..., :1].detach(), statistics[..., 1:2]
     if differentiates_max(site):
-        ties = spec_text(over_ties(site, len(tensors)))
-        count = attend(q, k, v, [*tensors, row_max[..., 0]], scalars, ties, None, [], False)[1][..., 1:]
+        ties = spec_text(over_ties(site, len(tensors)), policy)
+        count = attend(q, k, v, [*tensors, row_max[..., 0]], scalars, ties, None, [], False)[1][..., 1:2]
         rise = _OnlyGradient.apply(count.clamp(min=0.5).log())
         row_max, row_sum = row_max + rise, row_sum * (-rise).exp()
     of_rows = _row_evaluator(row_max, row_sum, Captured(tensors, scalars))
-    if gain is not None:
-        out = (out * of_rows(gain, True)).to(TORCH_DTYPES[site.dtype])
+    if factor is not None:
+        out = (out * of_rows(factor, True)).to(TORCH_DTYPES[site.dtype])
     rows = [of_rows(expr, False) for expr in site.row_outputs]
     return out, torch.cat(rows, -1) if rows else statistics.detach()[..., :0]
 

@@ -1,4 +1,4 @@
-"""What the pass learned of each site, for the report to put into words."""
+"""What the pass learned of each site. The report turns these facts into a `Site`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,31 @@ from torch import fx
 from ..cost.gpus import Gpu
 from ..cost.problem import Problem
 from ..cost.roofline import Estimate
-from ..report.sites import Site
-from .match import Attention, Match
-from .splice import Choice
-from .traffic import Traffic
+from .match.result import Attention, Match
+from .rewrite.splice import Choice
+from .traffic.traffic import Traffic
+
+
+@dataclass(frozen=True)
+class Location:
+    module: str  # its name in `named_modules()`; empty for the model itself or a plain function
+    source: str | None  # "file:line"
+
+
+@dataclass(frozen=True)
+class Savings:
+    """HBM traffic of the forward pass."""
+
+    eager_bytes: int
+    fused_bytes: int
+    absorbed: tuple[str, ...]  # the ATen operators of the prologue and the epilogue
+    absorbed_bytes: int  # their part of `eager_bytes`
 
 
 @dataclass(frozen=True)
 class Fusion:
+    location: Location
+    savings: Savings
     match: Match
     attention: Attention
     gpu: Gpu
@@ -25,9 +42,16 @@ class Fusion:
     estimate: Estimate
     traffic: Traffic
     emitted: tuple[fx.Node, ...]  # some may have been erased since
+    is_left_to_torch: bool  # whether a real compile keeps torch's own attention, as its device has no kernels of ours
 
 
 @dataclass(frozen=True)
-class Finding:
-    site: Site
-    fusion: Fusion | None = None  # None if the site is declined
+class Declined:
+    location: Location
+    reason: str
+    hint: str | None
+    eager_bytes: int = 0  # zero where it is not known
+    is_excluded: bool = False  # by the user's own option
+
+
+Outcome = Fusion | Declined

@@ -1,122 +1,154 @@
-"""The whole pass: probe, match, plan and splice."""
+"""The whole pass: trace, match, absorb, plan and rewrite."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx
 
-from ..cost.problem import Problem
-from ..cost.roofline import Estimate
+from .. import torch_private as private
 from ..errors import warn_of_fallback
 from ..options import Options
-from ..report.sites import Site
-from . import locate, subgraphs
-from . import torch_private as private
-from .absorb import with_epilogue, with_prologues
-from .caches import with_cache_loads
-from .contractions import Candidate, between, candidates, first_matmuls
-from .findings import Finding, Fusion
-from .match import Match, match
-from .planning import Hardware, Planner
-from .probe import probe
-from .refusal import NotAttention, Refusal
-from .sizes import Sizes
-from .splice import Choice, Splicer
-from .trace import Step, Trace, Value
-from .traffic import Traffic
-
-_MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|attention|encoder_layer", re.IGNORECASE)
-_Spliced = tuple[Match, list[tuple[Choice, Estimate, Problem]]]
-
-
-def may_hold_attention(module: fx.GraphModule) -> bool:
-    """A quick look at the names of the operators, to spare most other graphs the probe."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    calls = (node for graph in graphs for node in graph.nodes if node.op.startswith("call"))
-    return any(node.op == "call_module" or _MAY_NORMALISE.search(str(node.target)) for node in calls)
+from .findings import Declined, Fusion, Location, Outcome, Savings
+from .fuser import Fuser
+from .listing import causes as listing
+from .listing import jagged
+from .listing.causes import Unfused
+from .listing.lookalikes import is_lookalike
+from .listing.outline import Outline
+from .match import legality
+from .match.contractions import Candidate, between, candidates, first_matmuls
+from .match.result import NoMatch
+from .planning import Hardware
+from .rewrite.splice import Splicer
+from .trace import locate, subgraphs
+from .trace.probe import probe
+from .trace.refusal import RUNS_AS_WRITTEN, RUNS_IN_TORCH, Refusal
+from .trace.sizes import Sizes
+from .trace.values import Step, Trace, Value
+from .traffic.traffic import Traffic
 
 
-def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, hardware: Hardware) -> list[Finding]:
+def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, hardware: Hardware) -> list[Outcome]:
     """Fuses in place. A fault leaves a site, or the whole graph, as it was."""
-    if not may_hold_attention(module):
-        return []
+    outcomes = _rewrite(module, inputs, options, hardware) if listing.may_hold_attention(module) else []
+    try:
+        if source := private.breaks_at_jagged_sdpa(module):
+            outcomes.append(jagged_call("", source))
+    except Exception as error:
+        warn_of_fallback("the call after a graph break is not examined", error)
+    return outcomes
+
+
+def jagged_call(module: str, source: str | None) -> Declined:
+    """For an SDPA call on nested tensors that lies in no graph."""
+    refusal = jagged.refusal()
+    return Declined(Location(module, source), refusal.reason, refusal.hint)
+
+
+def _rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, hardware: Hardware) -> list[Outcome]:
+    last = next(node for node in reversed(module.graph.nodes) if node.op != "output")
     try:
         subgraphs.unshare(module, set())
         trace = probe(module, inputs)
         sizes = Sizes(trace.shape_env)
-        run = _Rewrite(trace, sizes, Splicer(trace, sizes), Traffic(trace, sizes), options, hardware, set())
+        splicer, traffic, outline = Splicer(trace, sizes), Traffic(trace, sizes), Outline(trace, sizes)
         found = list(candidates(trace, sizes))
+        fuser = Fuser(trace, sizes, splicer, traffic, options, hardware, found)
+        run = _Rewrite(trace, sizes, fuser, traffic, outline, options, hardware, set())
     except Exception as error:
-        return [_fault(error, next(n for n in reversed(module.graph.nodes) if n.op != "output"))]
-    run.next_step = {one.second.result: other.second.result.step for one, other in itertools.pairwise(found)}
-    siblings = _siblings(found, sizes)
-    findings = [x for one in found for x in run.findings_of(one, siblings.get(one.second.result, []))]
-    if any(finding.fusion for finding in findings):
-        run.splicer.erase_dead_code()
+        return [_fault(error, last)]
+    ends: dict[Step, list[Outcome]] = {step: [] for step in trace.steps.values()}
+    for one in found:
+        ends[one.second.result.step] += run.outcomes_of(one)
+    try:
+        unmatched = listing.unmatched(trace, outline, run.settled, listing.may_continue(module))
+        for unfused in (*unmatched, *listing.in_bodies(trace, inputs)):
+            ends[unfused.end].append(run.listed(unfused))
+    except Exception as error:
+        ends[trace.steps[last]].append(_fault(error, last))
+    outcomes = [_if_excluded(outcome, options) for outcome in itertools.chain.from_iterable(ends.values())]
+    if any(isinstance(outcome, Fusion) for outcome in outcomes):
+        splicer.erase_dead_code()
         for part in module.modules():
             if isinstance(part, fx.GraphModule):
                 part.recompile()
-    return findings
+    return outcomes
 
 
-def _siblings(found: list[Candidate], sizes: Sizes) -> dict[Value, list[Candidate]]:
-    """By each second matmul, the others that read the same softmax, if every one of them matches."""
-    groups: dict[tuple[Value, ...], list[Candidate]] = {}
-    for candidate in found:
-        groups.setdefault(tuple(candidate.normalisers), []).append(candidate)
-    siblings: dict[Value, list[Candidate]] = {}
-    for group in (group for group in groups.values() if len(group) > 1):
-        others = {one.second.result: [other for other in group if other is not one] for one in group}
-        with contextlib.suppress(Exception):  # each site meets the same refusal or fault again, and reports it
-            for candidate in group:
-                match(candidate, sizes, others[candidate.second.result])
-            siblings |= others
-    return siblings
+def _if_excluded(outcome: Outcome, options: Options) -> Outcome:
+    """Whatever else speaks against a site, the user's word comes first."""
+    if isinstance(outcome, Fusion) or (pattern := options.excluding(outcome.location.module)) is None:
+        return outcome
+    reason = f"the exclude option names it, by {pattern!r}"
+    return replace(outcome, reason=reason, hint="remove that name to have it fused", is_excluded=True)
 
 
-def _fault(error: Exception, node: fx.Node) -> Finding:
+def _fault(error: Exception, node: fx.Node) -> Declined:
     if private.is_compiler_signal(error):
         raise error
     warn_of_fallback("the analysis failed, so attention is left unfused", error)
     reason = f"the analysis failed with {type(error).__name__}"
-    return Finding(Site(False, None, reason, None, locate.module_path(node), locate.source_line(node), 0, 0))
+    hint = f"{RUNS_AS_WRITTEN}; please report this, with the traceback that the fuseattn logger gives at DEBUG"
+    return Declined(_location(node), reason, hint)
+
+
+def _location(node: fx.Node) -> Location:
+    return Location(locate.module_path(node), locate.source_line(node))
 
 
 @dataclass
 class _Rewrite:
     trace: Trace
     sizes: Sizes
-    splicer: Splicer
+    fuser: Fuser
     traffic: Traffic
+    outline: Outline
     options: Options
     hardware: Hardware
-    counted: set[Value]  # a mask that layers share is built once
-    next_step: dict[Value, Step] = field(default_factory=dict)  # from each second matmul to that of the next attention
+    counted: set[Value]  # whose traffic a site has counted: a mask that layers share counts once
+    settled: set[Value] = field(default_factory=set)  # what the listing need not look at again
 
-    def findings_of(self, candidate: Candidate, siblings: list[Candidate]) -> list[Finding]:
+    def outcomes_of(self, candidate: Candidate) -> list[Outcome]:
         try:
-            try:
-                return self._fused(candidate, siblings)
-            except Refusal as refusal:
-                return self._declined(candidate, refusal)
-        except NotAttention:
-            return []
+            judged = self._fused_or_declined(candidate)
         except Exception as error:
-            return [_fault(error, candidate.normalisers[0].step.node)]
+            judged = [_fault(error, candidate.normalisers[0].step.node)]
+        if judged is NoMatch.NO_FIRST_MATMUL:
+            return []
+        outcomes = [] if isinstance(judged, NoMatch) else judged
+        self.settled.update(candidate.normalisers, [candidate.second.result] if outcomes else [])
+        return outcomes
 
-    def _fused(self, candidate: Candidate, siblings: list[Candidate]) -> list[Finding]:
+    def listed(self, unfused: Unfused) -> Declined:
+        """With the traffic of the softmax and the product, which is all that is known to belong to the site."""
+        before = 0
+        with contextlib.suppress(Refusal):  # the sizes depend on the data
+            before = self.traffic.eager_bytes(unfused.operators)
+        return _unfused(unfused.node, unfused.refusal, before)
+
+    def _fused_or_declined(self, candidate: Candidate) -> list[Outcome] | NoMatch:
+        try:
+            return self._fused(candidate)
+        except Refusal as refusal:
+            return self._declined(candidate, refusal)
+
+    def _fused(self, candidate: Candidate) -> list[Outcome] | NoMatch:
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]
+        if self.options.excluding(locate.module_path(nodes[0])) is not None:
+            raise Refusal("it is excluded")
         if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
         if any(private.is_unknown_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass", "run the attention on plain tensors or DTensors")
-        found, plans = self._spliced_from_sources(candidate, siblings)
+        legality.check_plain_step(candidate.second.result.step)  # or a tangent would pass for a use of the weights
+        if isinstance(spliced := self.fuser.fused(candidate), NoMatch):
+            return spliced
+        found, plans = spliced.match, spliced.plans
         following = locate.nodes_after(found.result.value.step.node)
         emitted = tuple(itertools.takewhile(lambda node: node not in self.trace.steps, following))
         absorbed = self.traffic.own_kernels(found.absorbed)
@@ -125,67 +157,47 @@ class _Rewrite:
             for values in (found.region | found.bypassed, absorbed)
         )
         self.counted |= found.region | found.bypassed
-        findings = []
+        self.settled |= found.region
+        outcomes: list[Outcome] = []
         for attention, (choice, estimate, problem), node in zip(found.attentions, plans, itertools.cycle(nodes)):
             after = estimate.hbm_bytes + self.traffic.captured_bytes(attention)
-            site = Site(
-                True, estimate.plan.variant, None, None, locate.module_path(node), locate.source_line(node), before,
-                after, absorbed=tuple(value.name for value in absorbed), absorbed_bytes=absorbed_bytes,
-            )  # fmt: skip
+            savings = Savings(before, after, tuple(value.name for value in absorbed), absorbed_bytes)
             gpu = self.hardware.gpu_of(attention.device)
-            fusion = Fusion(found, attention, gpu, problem, choice, estimate, self.traffic, emitted)
-            findings.append(Finding(site, fusion))
-        return findings
+            outcomes.append(
+                Fusion(
+                    _location(node),
+                    savings,
+                    found,
+                    attention,
+                    gpu,
+                    problem,
+                    choice,
+                    estimate,
+                    self.traffic,
+                    emitted,
+                    spliced.is_left_to_torch,
+                )
+            )
+        return outcomes
 
-    def _spliced_from_sources(self, candidate: Candidate, siblings: list[Candidate]) -> _Spliced:
-        """With a mask from another graph followed to its sources, or failing that loaded as it arrives."""
-        if self.trace.subgraphs:
-            with contextlib.suppress(Refusal):
-                return self._spliced(replace(candidate, crosses=True), siblings)
-        return self._spliced(candidate, siblings)
-
-    def _spliced(self, candidate: Candidate, siblings: list[Candidate]) -> _Spliced:
-        """With its neighbours if the graph allows that, and else without."""
-        planner = Planner(self.sizes, self.options, self.hardware)
-        plain = match(candidate, self.sizes, siblings)
-        widest = plain
-        # The backward pass reads the operands and the result as the matmuls see them, and so does sharding.
-        if not plain.trains and plain.attentions[0].sharding.mesh is None:
-            before = self.next_step.get(candidate.second.result)
-            widest = with_epilogue(plain, candidate, self.sizes, siblings, before, planner.pays)
-            widest = self._with_cache_loads(plain, widest, planner)
-            widest = with_prologues(widest, self.sizes, planner.pays)
-
-        def splice(found: Match) -> _Spliced:
-            plans = [planner.plan(attention) for attention in found.attentions]
-            self.splicer.splice(found, [choice for choice, _, _ in plans])
-            return found, plans
-
-        if widest is not plain:
-            with contextlib.suppress(Refusal):
-                return splice(widest)
-        return splice(plain)
-
-    def _with_cache_loads(self, plain: Match, longer: Match, planner: Planner) -> Match:
-        """A cache that is written to before the epilogue ends can be read in place only without that epilogue."""
-        passed = self.trace.values[plain.result.value.position : longer.result.value.position]
-        choices = [longer, plain] if any(value.memory.external and value.step.writes for value in passed) else [longer]
-        return max(
-            (with_cache_loads(found, planner.variant_of) for found in choices),
-            key=lambda found: sum(map(bool, found.attentions[0].spec.operands)),
-        )
-
-    def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Finding]:
+    def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Outcome]:
+        if not locate.is_torch_attention(candidate.normalisers[0].step.node):
+            if all(is_lookalike(self.outline, softmax) for softmax in candidate.normalisers):
+                return []
+            refusal = listing.structural_cause(self.outline, candidate.normalisers[0]) or refusal
         if refusal.warn:
             warn_of_fallback(f"an attention is left unfused because {refusal.reason}")
         try:
-            products = first_matmuls(candidate, self.sizes)[0][: len(candidate.normalisers)]
+            products = first_matmuls(candidate, self.sizes)[: len(candidate.normalisers)]
             region = between(products or candidate.normalisers, candidate.weights) | {candidate.second.result}
             before = self.traffic.eager_bytes(region) // len(candidate.normalisers)
         except Refusal:  # the sizes depend on the data
             before = 0
-        culprit = refusal.culprit and locate.source_line(refusal.culprit.step.node)
-        site = Site(False, None, refusal.reason, refusal.hint, "", None, before, before)
-        nodes = [normaliser.step.node for normaliser in candidate.normalisers]
-        sites = [replace(site, module=locate.module_path(n), source=culprit or locate.source_line(n)) for n in nodes]
-        return [Finding(site) for site in sites]
+        return [_unfused(softmax.step.node, refusal, before) for softmax in candidate.normalisers]
+
+
+def _unfused(node: fx.Node, refusal: Refusal, traffic: int) -> Declined:
+    runs = RUNS_IN_TORCH if locate.is_torch_attention(node) else RUNS_AS_WRITTEN
+    hint = (refusal.hint or f"there is no kernel for this form, so {RUNS_AS_WRITTEN}").replace(RUNS_AS_WRITTEN, runs)
+    source = (refusal.culprit and locate.source_line(refusal.culprit.step.node)) or locate.source_line(node)
+    return Declined(Location(locate.module_path(node), source), refusal.reason, hint, traffic)

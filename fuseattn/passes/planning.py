@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
+from ..cost.decisions import pays_to_absorb, pays_to_fuse, pays_to_keep_residual, pays_to_read_in_place
 from ..cost.describe import describe
-from ..cost.gpus import Gpu
+from ..cost.gpus import KIB, Gpu
 from ..cost.problem import Problem
-from ..cost.roofline import Estimate, choose, pays_to_absorb, ranked
+from ..cost.roofline import Estimate
+from ..ir.analysis.masks import find_mask
+from ..ir.analysis.tiles import key_ranges
 from ..ir.dtypes import DType
 from ..ir.expr import walk
-from ..ir.masks import find_mask
-from ..ir.tiles import key_ranges
+from ..ir.policy import Policy
 from ..options import Options
-from .match import Attention
-from .sizes import Sizes
-from .splice import Choice
+from .match.result import Attention
+from .rewrite.splice import Choice
+from .trace.refusal import RUNS_AS_WRITTEN, Refusal
+from .trace.sizes import Sizes
 
 _DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
 # Below this a scan costs more than it can save. Half as many keys do, where a certain mask meets enough work.
@@ -31,6 +34,18 @@ class Hardware:
 
     gpu_of: Callable[[torch.device], Gpu]
     runs_kernels: Callable[[torch.device], bool]
+    fastest: Callable[[Problem, Gpu, str | None], Estimate | None]  # of the plans of a variant, or of any
+    is_pretended: bool = False  # for a report, which plans as if the kernels ran on every device
+
+    def plans_kernels(self, device: torch.device) -> bool:
+        return self.is_pretended or self.runs_kernels(device)
+
+
+def no_kernel_fits(variant: str | None, gpu: Gpu) -> Refusal:
+    reason = (
+        f"no {variant or 'attention'} kernel fits the {gpu.shared_bytes // KIB} KiB of shared memory of the {gpu.name}"
+    )
+    return Refusal(reason, "leave the variant option unset" if variant else None)
 
 
 @dataclass(frozen=True)
@@ -38,38 +53,68 @@ class Planner:
     sizes: Sizes
     options: Options
     hardware: Hardware
+    allows_tf32: bool  # a matmul does where torch's setting says so, but SDPA never does
 
     def plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
-        problem = self._problem(attention)
-        estimate = choose(problem, self.hardware.gpu_of(attention.device), self.options.variant)
+        problem, gpu = self._problem(attention), self.hardware.gpu_of(attention.device)
+        if (estimate := self._fastest(attention)) is None:
+            raise no_kernel_fits(self.options.variant, gpu)
+        has_kernels = self.hardware.plans_kernels(attention.device)
         invariant = self.options.batch_invariant
         varies = invariant or not isinstance(attention.axes.size("key"), int)
         mask = find_mask(attention.spec.score)
         promising = mask.keep is mask.full and estimate.seconds > _MUCH_WORK_SECONDS  # else it may be a mere bias
         may_be_long = varies or problem.keys * (1 + promising) >= _MIN_SCHEDULED_KEYS
-        scans = may_be_long and self.hardware.runs_kernels(attention.device) and not key_ranges(mask).tight
-        plan = estimate.plan
+        scans = may_be_long and has_kernels and not key_ranges(mask).tight
         # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
-        settled = plan.kernel == "hopper" and not varies and not problem.staged_itemsize
-        tile = (plan.rows, plan.keys) if settled else _DIVISIBLE_TILE
+        settled = estimate.sets_schedule_tile and not varies and not problem.staged_itemsize
+        tile = estimate.tile if settled else _DIVISIBLE_TILE
         # The latent kernel's TMA descriptors hold the length.
-        grows = varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
-        options = self.options
-        choice = Choice(options.variant, tile if scans else None, options.autotune, invariant, grows, problem.fp8)
+        dynamic_kv_len = (
+            varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
+        )
+        is_rounded = has_kernels and attention.trains and attention.spec.dtype.is_half
+        choice = Choice(
+            Policy(self.options.variant, self.options.autotune, invariant, dynamic_kv_len, problem.fp8),
+            tile if scans else None,
+            tf32=self.allows_tf32 and torch.float32 in attention.dtypes,
+            residual=is_rounded and pays_to_keep_residual(problem, estimate.seconds, gpu),
+        )
         return choice, estimate, problem
 
     def pays(self, wider: Attention, plain: Attention, stored_bytes: int) -> bool:
         if self.options.batch_invariant:  # the answer would depend on the batch, and it changes the rounding
             return False
-        gpu = self.hardware.gpu_of(plain.device)
-        return pays_to_absorb(self._problem(wider), self._problem(plain), stored_bytes, gpu, self.options.variant)
+        absorbed, apart = self._fastest(wider), self._fastest(plain)
+        if absorbed is None or apart is None:
+            return False
+        return pays_to_absorb(self._problem(wider), absorbed, apart, stored_bytes, self.hardware.gpu_of(plain.device))
+
+    def reads_in_place(self, wider: Attention, plain: Attention) -> bool:
+        """`wider` reads a cache, of which `plain` is given copies."""
+        in_place, gathered = self._fastest(wider), self._fastest(plain)
+        if self.options.batch_invariant or in_place is None or gathered is None:
+            return True
+        return pays_to_read_in_place(self._problem(plain), in_place, gathered, self.hardware.gpu_of(plain.device))
+
+    def check_gain(self, attention: Attention, eager_bytes: int) -> None:
+        problem = self._problem(attention)
+        if not pays_to_fuse(problem, eager_bytes, self.hardware.gpu_of(attention.device)):
+            times = (problem.query_bytes + problem.key_bytes) / eager_bytes
+            reason = f"fusing would not gain: a kernel would move {times:.0f} times the bytes that eager does"
+            raise Refusal(reason, f"its keys or values would be repeated for each query or head, so {RUNS_AS_WRITTEN}")
 
     def variant_of(self, attention: Attention) -> str | None:
         """None where no kernel can compute the operands. Before sm_89, Triton has no conversion from e4m3."""
         gpu = self.hardware.gpu_of(attention.device)
         if gpu.capability < (8, 9) and any(expr.dtype is DType.FLOAT8_E4M3 for expr in walk(*attention.spec.roots)):
             return None
-        return next((found.plan.variant for found in ranked(self._problem(attention), gpu, self.options.variant)), None)
+        return estimate.variant if (estimate := self._fastest(attention)) else None
+
+    def _fastest(self, attention: Attention) -> Estimate | None:
+        return self.hardware.fastest(
+            self._problem(attention), self.hardware.gpu_of(attention.device), self.options.variant
+        )
 
     def _problem(self, attention: Attention) -> Problem:
         batch, heads, group, queries, keys, key_size, value_size = (
@@ -78,7 +123,8 @@ class Planner:
         )
         fp8 = self.options.fp8_prefill and not attention.trains
         return describe(
-            replace(attention.spec, batch_invariant=self.options.batch_invariant, fp8=fp8),
+            attention.spec,
+            Policy(batch_invariant=self.options.batch_invariant, fp8=fp8),
             (batch, heads, group, queries, key_size),
             (batch, heads, 1, keys, value_size),
             max(dtype.itemsize for dtype in attention.dtypes),

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import replace
 
-from ..cost.problem import ceil_div
-from ..cost.roofline import choose, code_bytes, estimate
 from ..errors import warn_of_fallback
+from ..ir.analysis.masks import find_mask, without_mask
 from ..ir.expr import TRUE, find
-from ..ir.masks import find_mask, without_mask
-from ..ir.spec import VARIANTS
-from ..passes.findings import Finding, Fusion
+from ..ir.policy import VARIANTS
+from ..passes.findings import Fusion
+from ..runtime import dispatch
+from .findings import Finding
 from .formulas import formula
+from .planned import Planned, planned
 from .sites import Site
-from .tile_map import Tile, Tiling, share
+from .tile_map import Tiling, skipped_share
 from .training import with_backward
 
 
@@ -24,30 +24,34 @@ def detailed(finding: Finding) -> Finding:
     if (fusion := finding.fusion) is None:
         return finding
     try:
-        finding = replace(finding, site=_with_details(finding.site, fusion))
+        runs = planned(fusion)
+        estimate = runs.plan.family.estimate(runs.plan.config, fusion.problem, fusion.gpu)  # at the example's length
+        fusion = replace(fusion, estimate=replace(estimate, summary=f"{runs.plan.family.name}, {estimate.summary}"))
+        finding = Finding(_with_details(finding.site, fusion, runs), fusion)
         return replace(finding, site=with_backward(finding.site, fusion)) if fusion.attention.trains else finding
     except Exception as error:
         warn_of_fallback("a fused site is reported without its details", error)
         return finding
 
 
-def _with_details(site: Site, fusion: Fusion) -> Site:
+def _with_details(site: Site, fusion: Fusion, runs: Planned) -> Site:
     problem, score = fusion.problem, fusion.attention.spec.score
     mask = find_mask(score)
     tiling = tiling_of(fusion)
-    skipped = share(tiling, Tile.SKIPPED)
+    skipped = skipped_share(tiling)
     flops = 2 * score_count(fusion) * (problem.summed_size + problem.value_size)
     flops_after = round(flops * (1 - skipped))
     eager_skips = any(kernel.named.get("is_causal") for kernel in fusion.traffic.kernels(fusion.match.region))
     seconds = fusion.estimate.seconds
     if problem.masked_by_data or tiling.scheduled:  # the choice rests on a guess at the density that is now known
         known = replace(problem, masked_by_data=False, density=1 - skipped)
-        seconds = estimate(fusion.estimate.plan, known, fusion.gpu).seconds
+        seconds = runs.plan.family.estimate(runs.plan.config, known, fusion.gpu).seconds
     limit = _limit(fusion, flops_after, site.hbm_bytes_after, seconds)
-    biases = {fusion.attention.slots.tensors[load.value] for load in find(score, lambda expr: expr.op == "load")}
+    biases = {fusion.attention.slots.tensors[load.slot] for load in find(score, lambda expr: expr.op == "load")}
     in_both = sum(fusion.traffic.stored_bytes(bias) for bias in biases if not bias.memory.external)
     return replace(
         site,
+        variant=fusion.estimate.variant,
         query_shape=(problem.heads * problem.group, problem.queries, problem.summed_size),
         key_shape=(problem.heads, problem.keys, problem.summed_size),
         value_shape=(problem.heads, problem.keys, problem.value_size),
@@ -55,22 +59,22 @@ def _with_details(site: Site, fusion: Fusion) -> Site:
         mask=None if mask.keep is TRUE else formula(mask.keep),
         # A tensor that is added may be a mask or a bias, so it shows as both.
         score=formula(without_mask(score) if mask.full is mask.keep else score),
-        variant_reason=f"{_against_the_other_variant(fusion)}; {limit}",
+        variant_reason=f"{_against_the_other_variant(fusion, runs)}; {limit}",
         masked_by_data=problem.masked_by_data,
         tiles_skipped=skipped,
         flops_before=flops_after if eager_skips else flops,
         flops_after=flops_after,
         peak_bytes_before=in_both + fusion.traffic.eager_peak(fusion.match.region | fusion.match.bypassed),
-        peak_bytes_after=in_both + _allocated(fusion, tiling),
+        peak_bytes_after=in_both + _allocated(fusion, runs),
         predicted_seconds=seconds,
         dropout=_dropout(fusion),
     )
 
 
 def _dropout(fusion: Fusion) -> float | None:
-    if (kept := fusion.attention.spec.kept) is None:
+    if (dropout_mask := fusion.attention.spec.dropout_mask) is None:
         return None
-    tables = {fusion.attention.slots.tensors[load.value] for load in find(kept, lambda expr: expr.op == "load")}
+    tables = {fusion.attention.slots.tensors[load.slot] for load in find(dropout_mask, lambda expr: expr.op == "load")}
     rates = [float(value.named["p"]) for value in fusion.match.region if not tables.isdisjoint(value.draws)]
     return functools.reduce(lambda first, then: first + (1 - first) * then, rates) if rates else None
 
@@ -80,18 +84,12 @@ def score_count(fusion: Fusion) -> int:
     return problem.heads * problem.group * problem.queries * problem.keys
 
 
-def peak_flops(fusion: Fusion) -> float:
-    if fusion.estimate.plan.kernel == "fp8":
-        return 2 * fusion.gpu.half_flops
-    return fusion.gpu.half_flops if fusion.problem.itemsize == 2 else fusion.gpu.single_flops
-
-
 def roofline_seconds(fusion: Fusion, flops: float, hbm_bytes: float) -> float:
-    return max(flops / peak_flops(fusion), hbm_bytes / fusion.gpu.bandwidth)
+    return max(flops / fusion.estimate.peak_flops, hbm_bytes / fusion.gpu.bandwidth)
 
 
 def tiling_of(fusion: Fusion) -> Tiling:
-    attention, plan, example = fusion.attention, fusion.estimate.plan, fusion.traffic.sizes.example
+    attention, example = fusion.attention, fusion.traffic.sizes.example
     batch, head, group, queries, keys = (
         example(attention.axes.size(name)) for name in ("batch", "head", "group", "query", "key")
     )
@@ -99,47 +97,36 @@ def tiling_of(fusion: Fusion) -> Tiling:
     return Tiling(
         find_mask(attention.spec.score),
         (batch, head, group, queries, keys),
-        schedule or (max(1, plan.rows // plan.packed), plan.keys),
+        schedule or fusion.estimate.tile,
         tuple(map(example, attention.slots.scalars)),
         scheduled=schedule is not None,
     )
 
 
 def _limit(fusion: Fusion, flops: int, hbm_bytes: int, seconds: float) -> str:
-    in_fp8 = fusion.estimate.plan.kernel == "fp8"
-    limit = "arithmetic" if flops / peak_flops(fusion) > hbm_bytes / fusion.gpu.bandwidth else "memory"
+    in_fp8 = fusion.estimate.peak_flops > fusion.gpu.half_flops
+    limit = "arithmetic" if flops / fusion.estimate.peak_flops > hbm_bytes / fusion.gpu.bandwidth else "memory"
     return f"{roofline_seconds(fusion, flops, hbm_bytes) / seconds:.0%} of the {limit} roof" + ", in FP8" * in_fp8
 
 
-def _against_the_other_variant(fusion: Fusion) -> str:
-    if fusion.choice.variant:
+def _against_the_other_variant(fusion: Fusion, runs: Planned) -> str:
+    if fusion.choice.policy.variant:
         return "the variant option asks for it"
-    other = next(variant for variant in VARIANTS if variant != fusion.estimate.plan.variant)
-    try:
-        ratio = choose(fusion.problem, fusion.gpu, other).seconds / fusion.estimate.seconds
-    except ValueError:
+    other = next(variant for variant in VARIANTS if variant != fusion.estimate.variant)
+    if not (plans := dispatch.current().ranked(fusion.problem, fusion.gpu, other)):
         return f"no {other} kernel fits"
-    if ratio < 1:
-        return f"too many queries for {other}"
+    if (ratio := plans[0].estimate.seconds / fusion.estimate.seconds) < 1:
+        return "one launch serves a growing cache" if runs.call.dynamic_kv_len else f"too many queries for {other}"
     return f"{other} would take {ratio:.1f}x as long" if ratio >= 1.05 else f"{other} would be no faster"
 
 
-def _allocated(fusion: Fusion, tiling: Tiling) -> int:
-    """The results, converted operands, the splits' partial results and the schedule."""
-    attention, problem, splits = fusion.attention, fusion.problem, fusion.estimate.plan.splits
+def _allocated(fusion: Fusion, runs: Planned) -> int:
+    """The results, converted operands, the schedule and the plan's workspace."""
+    attention, problem = fusion.attention, fusion.problem
     rows = problem.heads * problem.group * problem.queries
     total = fusion.traffic.stored_bytes(fusion.match.result.value) + 4 * rows * len(attention.row_outputs)
     for which, operand in enumerate(attention.operands):
         if operand.view.value.dtype != attention.dtypes[which] and not attention.spec.operands[which]:
             total += fusion.traffic.operand_elements(attention, which) * attention.dtypes[which].itemsize
-    if fusion.estimate.plan.kernel == "fp8":
-        total += sum(code_bytes(problem))
-    if shares := fusion.estimate.plan.shares:
-        total += 4 * (rows + rows // problem.unequal_sequences * shares) * (problem.value_size + 2)
-    elif splits > 1:
-        total += 4 * rows * splits * (problem.value_size + 2)
-    if tiling.scheduled:
-        read = {name for root in tiling.mask.roots for name in root.reads}
-        tables = math.prod(n for axis, n in zip(("batch", "head", "group"), tiling.sizes, strict=False) if axis in read)
-        total += 4 * tables * ceil_div(problem.queries, tiling.tile[0]) * (ceil_div(problem.keys, tiling.tile[1]) + 2)
-    return total
+    schedule = runs.call.schedule.table.nbytes if runs.call.schedule else 0
+    return total + schedule + runs.launch_plan.workspace_bytes

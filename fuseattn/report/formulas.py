@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..ir.dtypes import DType
 from ..ir.expr import Expr, const, walk
-from ..ir.table import LARGER, SMALLER
+from ..ir.table import LARGER, SMALLER, STOP_GRADIENT
 
 _OR, _AND, _NOT, _COMPARISON, _BITS, _SUM, _PRODUCT, _ATOM = range(8)
 _INFIX = {
@@ -24,11 +24,12 @@ _INFIX = {
     "sub": ("-", _SUM),
     "mul": ("*", _PRODUCT),
     "div": ("/", _PRODUCT),
+    "div_rn": ("/", _PRODUCT),
     "floor_divide": ("//", _PRODUCT),
     "remainder": ("%", _PRODUCT),
 }
 _OPPOSITES = {"le": ">", "lt": ">=", "eq": "!="}
-_NAMES = {"score": "dot", "frozen": "detach"}
+_NAMES = {"score": "dot", STOP_GRADIENT: "detach"}
 _NAMES |= dict.fromkeys(SMALLER.values(), "min") | dict.fromkeys(LARGER.values(), "max")
 _LONGEST_REPEAT = 24  # a longer part that is read twice gets a name, or the text could grow exponentially
 
@@ -36,6 +37,7 @@ _LONGEST_REPEAT = 24  # a longer part that is read twice gets a name, or the tex
 class _Term(NamedTuple):
     text: str
     precedence: int = _ATOM
+    is_name: bool = False  # of a definition, whose parts must not be spelled out again
 
     def within(self, precedence: int) -> str:
         return self.text if self.precedence >= precedence else f"({self.text})"
@@ -50,7 +52,7 @@ def formula(root: Expr) -> str:
     for expr in order:
         terms[expr] = term = _term(expr, terms)
         if readers[expr] > 1 and len(term.text) > _LONGEST_REPEAT:
-            terms[expr] = _Term(f"x{len(definitions)}")
+            terms[expr] = _Term(f"x{len(definitions)}", is_name=True)
             definitions.append(f"{terms[expr].text} = {term.text}")
     return terms[root].text + (f", with {'; '.join(definitions)}" if definitions else "")
 
@@ -59,16 +61,16 @@ def _term(expr: Expr, terms: dict[Expr, _Term]) -> _Term:
     args = [terms[arg] for arg in expr.args]
     listed = ", ".join(arg.text for arg in args)
     if expr.is_const:
-        return _number(expr.value)
+        return _number(expr.number)
     if expr.op == "scalar":
-        return _Term(f"size{expr.value[0]}")
+        return _Term(f"size{expr.slot}")
     if expr.op == "load":
-        return _Term(f"tensor{expr.value}" + f"[{listed}]" * bool(args))
+        return _Term(f"tensor{expr.slot}" + f"[{listed}]" * bool(args))
     if expr.op == "cast":
         return args[0] if expr.dtype.is_float or expr.args[0].dtype.is_int else _Term(f"int({listed})")
     if expr.op == "logical_not":
         inner = expr.args[0]
-        if inner.op in _OPPOSITES:
+        if inner.op in _OPPOSITES and not args[0].is_name:
             return _infix(terms[inner.args[0]], _OPPOSITES[inner.op], _COMPARISON, terms[inner.args[1]])
         return _Term(f"not {args[0].within(_NOT)}", _NOT)
     if expr.op in _INFIX:
@@ -95,19 +97,19 @@ def _shortened(expr: Expr, terms: dict[Expr, _Term]) -> _Term | None:
         return _infix(terms[left], "-", _SUM, negated)
     if expr.op == "add" and (negated := _negated(left, terms)):
         return _infix(terms[right], "-", _SUM, negated)
-    if expr.op == "mul" and right.is_const and right.value == -1:
+    if expr.op == "mul" and right.is_const and right.number == -1:
         return _Term(f"-{terms[left].within(_ATOM)}", _PRODUCT)
-    if expr.op == "mul" and right.op == "div" and right.args[0] is const(1.0):
+    if expr.op == "mul" and right.op == "div" and right.args[0] is const(1.0) and not terms[right].is_name:
         return _infix(terms[left], "/", _PRODUCT, terms[right.args[1]])
-    if expr.op == "le" and left.op == "add" and left.args[1] is const(1, DType.INT64):
+    if expr.op == "le" and left.op == "add" and left.args[1] is const(1, DType.INT64) and not terms[left].is_name:
         return _infix(terms[left.args[0]], "<", _COMPARISON, terms[right])
     return None
 
 
 def _negated(expr: Expr, terms: dict[Expr, _Term]) -> _Term | None:
     """The opposite of a term that begins with a minus."""
-    if expr.is_const and expr.value < 0:
-        return _number(-expr.value)
-    if expr.op == "mul" and expr.args[1].is_const and (factor := expr.args[1].value) < 0:
+    if expr.is_const and expr.number < 0:
+        return _number(-expr.number)
+    if expr.op == "mul" and expr.args[1].is_const and (factor := expr.args[1].number) < 0 and not terms[expr].is_name:
         return terms[expr.args[0]] if factor == -1 else _infix(terms[expr.args[0]], "*", _PRODUCT, _number(-factor))
     return None

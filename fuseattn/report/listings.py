@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from ..ir.dtypes import FROM_TORCH
-from ..ir.scores import distance_function, matrix_load
-from ..ir.training import core
-from ..kernels.printer import Signature
-from ..kernels.source import Setting, site_source
+from ..kernels.codegen.contract import ForwardFacts, Source
 from ..passes.findings import Fusion
-from ..passes.trace import Value
+from ..passes.trace.values import Value
+from .planned import planned
 from .words import WIDTH
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format")
@@ -96,18 +94,10 @@ def _target_name(node: fx.Node) -> str:
 
 def kernel_source(fusion: Fusion) -> str:
     """The functions that specialise the kernel to the site, with long lines continued."""
-    attention, problem, plan = fusion.attention, fusion.problem, fusion.estimate.plan
-    spec = core(attention.spec) if attention.trains else attention.spec
-    ranks = tuple(len(value.shape) for value in attention.slots.tensors) + (4,) * bool(distance_function(spec.score))
-    ragged = problem.keys % (fusion.choice.schedule_tile or (plan.rows, plan.keys))[1] != 0
-    staged = matrix_load(spec.score) if plan.staged_stages else None
-    signature, head_sizes = Signature(len(attention.slots.scalars), ranks), (problem.key_size, problem.value_size)
-    half, on_hopper, values = problem.itemsize == 2, plan.kernel == "hopper", FROM_TORCH[attention.dtypes[2]]
-    source = site_source(
-        spec, Setting(signature, head_sizes, half, ragged, staged, on_hopper, values, plan.loader != "tma")
-    )
-    scales = {name: source.facts[f"{name}_scale"] for name in ("masked", "unmasked")}
-    notes = [f"# Generated for the {plan.kernel} kernel{' of the forward pass' * attention.trains}."]
+    runs = planned(fusion)
+    source = next(source for source in runs.launch_plan.bindings(Source) if isinstance(source.facts, ForwardFacts))
+    scales = {"masked": source.facts.masked_scale, "unmasked": source.facts.unmasked_scale}
+    notes = [f"# Generated for the {runs.plan.family.name} kernel{' of the forward pass' * fusion.attention.trains}."]
     notes += [f"# It multiplies {name}() by {scale:.6g}." for name, scale in scales.items() if scale not in (None, 1)]
     lines = [*notes, ""] + source.text.replace("def ", "@triton.jit\ndef ").splitlines()
     return "\n".join(map(_continued, lines))

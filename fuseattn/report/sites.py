@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import PurePath
 
-from .words import WIDTH, counted, in_bytes, printable
+from .words import WIDTH, counted, in_bytes, printable, tallied
 
 NO_ATTENTION = "fuseattn found no attention."
 TRAINING_FIELDS = (
@@ -20,6 +19,12 @@ TRAINING_FIELDS = (
     "saved_bytes_before",
     "saved_bytes_after",
 )
+# What runs a site on a device that has no kernels of ours.
+RUNS_AS = {
+    "sdpa": "torch's own attention, left as it is",
+    "torch_kernel": "torch's fused kernel, inside fuseattn's operator",
+    "blocks": "torch operators in blocks, inside fuseattn's operator",
+}
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -57,11 +62,14 @@ class Site:
     backward_hbm_bytes_after: int | None = None
     saved_bytes_before: int | None = None  # for the backward pass
     saved_bytes_after: int | None = None
+    # On its tensors' own device: "kernels", or a key of `RUNS_AS`, and then all else describes an H100. None on meta.
+    runs_as: str | None = None
 
     def __str__(self) -> str:
         place = " at ".join(filter(None, (self.module, self.source)))
         if self.fused:
             outcome = f"fused as {self.variant}, HBM traffic {_traffic(self.hbm_bytes_before, self.hbm_bytes_after)}"
+            outcome += f" on a GPU; this device runs {RUNS_AS[self.runs_as]}" if self.runs_as in RUNS_AS else ""
         else:
             outcome = f"declined: {self.reason}" + (f" (hint: {self.hint})" if self.hint else "")
         return printable(f"{place}: {outcome}" if place else outcome)
@@ -104,8 +112,7 @@ def shared_name(sites: Sequence[Site]) -> str:
 
 
 def absorbed_text(names: Sequence[str], count: float) -> str:
-    operators = ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
-    return f"{operators} ({in_bytes(count)} of eager's traffic)"
+    return f"{tallied(names)} ({in_bytes(count)} of eager's traffic)"
 
 
 def _entry(sites: list[Site]) -> list[str]:
@@ -114,6 +121,8 @@ def _entry(sites: list[Site]) -> list[str]:
     if site.fused:
         before, after = sum(s.hbm_bytes_before for s in sites), sum(s.hbm_bytes_after for s in sites)
         details.append(f"fused as {site.variant}: {_traffic(before, after)}")
+        if site.runs_as in RUNS_AS:
+            details.append(f"that is the plan for a GPU; this device runs {RUNS_AS[site.runs_as]}")
         if site.absorbed:
             details.append(f"absorbed: {absorbed_text(site.absorbed, sum(s.absorbed_bytes for s in sites))}")
         details += [f"dropout: {site.dropout:.3g}"] if site.dropout else []

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
-from ..cost.backward import backward_bytes, choose_backward
 from ..ir.derivatives import learned_loads
 from ..ir.dtypes import TORCH_DTYPES
-from ..ir.training import row_gain
-from ..passes.eager_backward import eager_backward
+from ..ir.residual import residual_words
+from ..ir.training import core, output_factor
 from ..passes.findings import Fusion
-from ..passes.trace import Value
-from ..passes.traffic import STATISTICS_BYTES
+from ..passes.trace.values import Value
+from ..passes.traffic.eager_backward import eager_backward
+from ..passes.traffic.traffic import STATISTICS_BYTES
+from .planned import backward_estimate
 from .sites import Site
 
 
@@ -25,12 +24,12 @@ def with_backward(site: Site, fusion: Fusion) -> Site:
     saved = sum(traffic.saved_by_eager.keep(value, traffic.stored_bytes(value)) for value in eager.saved)
     values = match.region | match.bypassed
     held = traffic.eager_peak(values, {value.memory for value in eager.saved}) - traffic.eager_peak(values)
-    copy = _result_bytes(fusion) * _copies_result(fusion)
+    extra = _result_bytes(fusion) * _copies_result(fusion) + _residual_bytes(fusion)
     return replace(
         site,
-        hbm_bytes_after=site.hbm_bytes_after + copy,
+        hbm_bytes_after=site.hbm_bytes_after + extra,
         peak_bytes_before=site.peak_bytes_before + held + eager.other_saved_bytes,
-        peak_bytes_after=site.peak_bytes_after + STATISTICS_BYTES * _rows(fusion) + copy,
+        peak_bytes_after=site.peak_bytes_after + STATISTICS_BYTES * _rows(fusion) + extra,
         backward_hbm_bytes_before=eager.hbm_bytes // sites,
         backward_hbm_bytes_after=_backward_bytes(fusion),
         saved_bytes_before=saved + eager.other_saved_bytes // sites,
@@ -41,7 +40,7 @@ def with_backward(site: Site, fusion: Fusion) -> Site:
 def learned_tensors(fusion: Fusion) -> list[Value]:
     """One for each load of the score that has a kernel for its gradient."""
     attention = fusion.attention
-    loaded = (attention.slots.tensors[load.value] for load in learned_loads(attention.spec.score))
+    loaded = (attention.slots.tensors[load.slot] for load in learned_loads(attention.spec.score))
     return [value for value in loaded if value.fake.requires_grad]
 
 
@@ -53,13 +52,18 @@ def _result_bytes(fusion: Fusion) -> int:
     return _rows(fusion) * fusion.problem.value_size * TORCH_DTYPES[fusion.attention.spec.dtype].itemsize
 
 
+def _residual_bytes(fusion: Fusion) -> int:
+    spec = core(replace(fusion.attention.spec, residual=fusion.choice.residual))
+    return _rows(fusion) * 4 * residual_words(spec, fusion.problem.value_size)
+
+
 def _copies_result(fusion: Fusion) -> bool:
-    return row_gain(fusion.attention.spec) is None and any(node.kwargs.get("exposed") for node in fusion.emitted)
+    return output_factor(fusion.attention.spec) is None and any(node.kwargs.get("exposed") for node in fusion.emitted)
 
 
 def _saved_bytes(fusion: Fusion) -> int:
     attention, traffic = fusion.attention, fusion.traffic
-    total = _result_bytes(fusion) + STATISTICS_BYTES * _rows(fusion)
+    total = _result_bytes(fusion) + _residual_bytes(fusion) + STATISTICS_BYTES * _rows(fusion)
     for which, (operand, dtype) in enumerate(zip(attention.operands, attention.dtypes, strict=True)):
         value, count = operand.view.value, traffic.operand_elements(attention, which) * dtype.itemsize
         starts = tuple(axis.start for axis in operand.view.axes)
@@ -69,8 +73,8 @@ def _saved_bytes(fusion: Fusion) -> int:
 
 def _backward_bytes(fusion: Fusion) -> int:
     problem, traffic = fusion.problem, fusion.traffic
-    plan = choose_backward(problem, fusion.gpu, torch.are_deterministic_algorithms_enabled())
+    estimate = backward_estimate(fusion)
     loads = traffic.loaded_bytes(fusion.attention)
     read_again = problem.query_bytes + problem.key_bytes + STATISTICS_BYTES * _rows(fusion) + loads
     learned = sum(read_again + traffic.stored_bytes(value) for value in learned_tensors(fusion))
-    return backward_bytes(plan, problem) + loads * (2 if plan.by_query else 1) + learned
+    return estimate.hbm_bytes + _residual_bytes(fusion) + loads * estimate.score_passes + learned

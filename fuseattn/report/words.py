@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 WIDTH = 80
@@ -15,6 +16,11 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def tallied(names: Sequence[str]) -> str:
+    """Such as `mul x2, add`."""
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
 
 
 def in_bytes(count: float) -> str:

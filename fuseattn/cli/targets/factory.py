@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from ...passes.torch_private import uncompiled
 from ...report.copies import converted_copies
+from ...torch_private import uncompiled
 from ..failures import BadInput, blaming
 from . import Request, Target
 

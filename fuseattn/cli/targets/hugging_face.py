@@ -14,7 +14,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from ...passes import torch_private as private
+from ... import torch_private as private
 from ..failures import BadInput, blaming
 from . import Request, Target
 from .hugging_face_inputs import example_inputs

@@ -14,10 +14,14 @@ all read it alike. So no two programs write the same number.
 import triton
 import triton.language as tl
 
-from ..portable import rows_of
-from .portable import load_pair
-from .rows import load_words
-from .scores import differentiated, recomputed
+from ..codegen.contract import Head, ScoreInputs
+from ..common.coordinates import KV_LEN, Q_LEN, kv_head, rows_of
+from ..common.matmul import matmul
+from ..common.signature import Operand
+from .arguments import LearnedWork, RowGrid
+from .row_stats import as_columns, load_row_stats
+from .scores import Indices, recompute_weights, score_gradients
+from .tiles import Inputs, Span, load_pair
 from .walk import SCHEDULE_TILE
 
 
@@ -37,34 +41,36 @@ def _line(line: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor, tiles: 
 
 
 @triton.jit
-def _owner(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+def _head(number: tl.tensor, batches: tl.tensor, heads: tl.tensor, groups: tl.tensor) -> Head:
     """An axis of size one is a constant, so the compiler sees which loads a loop over the others leaves alone."""
-    return number // sizes[2] // sizes[1] % sizes[0], number // sizes[2] % sizes[1], number % sizes[2]
+    return Head(number // groups // heads % batches, number // groups % heads, number % groups)
 
 
 @triton.jit
-def _tile(
-    operands: tl.tuple,
-    at: tl.tuple,
-    corner: tl.tuple,
+def _tile_gradient(
+    inputs: Inputs,
+    at: Head,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
     loaded: tl.tensor,
     captured: tl.tuple,
     site: tl.constexpr,
     tiles: tl.constexpr,
 ) -> tl.tensor:
-    q, k, v, d_out, words, grid = operands
+    checks: tl.constexpr = tiles.needs_bounds_check
     rows, columns = tl.arange(0, tiles.rows), tl.arange(0, tiles.keys)
-    query, key = corner[0] + rows, corner[1] + columns
-    q_tile, upstream = load_pair((q, d_out), at, (corner[0], rows, captured[0]), tiles, tiles.ragged)
-    k_tile, v_tile = load_pair(
-        (k, v), (at[0], at[1], at[1] * 0), (corner[1], columns, captured[1]), tiles, tiles.ragged
+    query, key = first_query + rows, first_key + columns
+    q, d_out = load_pair(inputs.q, inputs.d_out, at, Span(first_query, rows, captured[Q_LEN]), tiles, checks)
+    k, v = load_pair(inputs.k, inputs.v, kv_head(at), Span(first_key, columns, captured[KV_LEN]), tiles, checks)
+    stats = as_columns(load_row_stats(inputs.row_stats, at, query, inputs.grid))
+    indices = Indices(at, query[:, None], key[None, :])
+    tile = ScoreInputs(matmul(q, tl.trans(k), None, tiles.precision), source=loaded)
+    weights, derivative = recompute_weights(tile, stats, indices, captured, site, checks, True)
+    d_weights = matmul(d_out, tl.trans(v), None, tiles.precision)
+    _, gradient = score_gradients(
+        weights, derivative, d_weights, stats.delta, None, indices, captured, site, checks, True
     )
-    numbers = [word[:, None] for word in load_words(words, at, query, grid, site)]
-    place = (at, query[:, None], key[None, :])
-    dots = tl.dot(q_tile, tl.trans(k_tile), input_precision=tiles.precision)
-    weights = recomputed((dots, loaded), numbers, place, captured, site, tiles.ragged, True)
-    d_weights = tl.dot(upstream, tl.trans(v_tile), input_precision=tiles.precision)
-    return differentiated(weights, d_weights, numbers[0], (), place, captured, site, tiles.ragged, True)[1]
+    return gradient
 
 
 @triton.jit(do_not_specialize=["first_line"])
@@ -73,7 +79,7 @@ def fuseattn_backward_learned(
     k: tl.tuple,
     v: tl.tuple,
     d_out: tl.tuple,
-    words: tl.tensor,
+    row_stats: tl.tensor,
     grid: tl.tuple,
     target: tl.tuple,
     split_stride: tl.tensor,
@@ -84,14 +90,16 @@ def fuseattn_backward_learned(
     site: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    """`work` is the batch, head and group that the load reads, those that it ignores, the lines and the splits."""
-    read, ignored, lines, splits = work[:3], work[3:6], work[6], work[7]
-    operands = (q, k, v, d_out, words, grid)
+    """`classes` is an `Operand` whose rows and features are the schedule's tiles of queries and of keys."""
+    inputs = Inputs(Operand(*q), Operand(*k), Operand(*v), Operand(*d_out), row_stats, RowGrid(*grid))
+    work = LearnedWork(*work)
+    lines, splits = work.lines, work.splits
     line, rest = first_line + tl.program_id(0) % lines, tl.program_id(0) // lines
-    split, own = rest % splits, _owner(rest // splits, read)
-    query_tiles, key_tiles = (captured[0] + tiles.rows - 1) // tiles.rows, (captured[1] + tiles.keys - 1) // tiles.keys
+    split, own = rest % splits, _head(rest // splits, work.read_batches, work.read_heads, work.read_groups)
+    query_tiles = (captured[Q_LEN] + tiles.rows - 1) // tiles.rows
+    key_tiles = (captured[KV_LEN] + tiles.keys - 1) // tiles.keys
     row, column, length = _line(line, query_tiles, key_tiles, tiles)
-    steps = length * ignored[0] * ignored[1] * ignored[2]
+    steps = length * work.summed_batches * work.summed_heads * work.summed_groups
     share = (steps + splits - 1) // splits
     within = tl.arange(0, tiles.rows)[:, None]
     queries, keys = row * tiles.rows + within, column * tiles.keys + tl.arange(0, tiles.keys)[None, :]
@@ -99,23 +107,25 @@ def fuseattn_backward_learned(
     loaded = site.source(own, queries, keys, captured) if tiles.line == "matrix" or tiles.line == "distance" else total
     for step in tl.range(split * share, tl.minimum(split * share + share, steps), num_stages=tiles.stages):
         n = tl.cast(step, tl.int32)
-        other = _owner(n // length, ignored)
-        at = (own[0] + other[0], own[1] + other[1], own[2] + other[2])
+        other = _head(n // length, work.summed_batches, work.summed_heads, work.summed_groups)
+        at = Head(own.batch + other.batch, own.head + other.head, own.group + other.group)
         first_query = (row if tiles.line == "query" else row + n % length) * tiles.rows
         first_key = (column if tiles.line == "key" else column + n % length) * tiles.keys
         if not tiles.scheduled:  # noqa: SIM114
-            total += _tile(operands, at, (first_query, first_key), loaded, captured, site, tiles)
-        elif tl.load(rows_of(classes, at, first_query // SCHEDULE_TILE, first_key // SCHEDULE_TILE)) != 0:
-            total += _tile(operands, at, (first_query, first_key), loaded, captured, site, tiles)
+            total += _tile_gradient(inputs, at, first_query, first_key, loaded, captured, site, tiles)
+        elif tl.load(rows_of(Operand(*classes), at, first_query // SCHEDULE_TILE, first_key // SCHEDULE_TILE)) != 0:
+            total += _tile_gradient(inputs, at, first_query, first_key, loaded, captured, site, tiles)
     total *= site.factor
-    target = (target[0] + split.to(tl.int64) * split_stride,) + target[1:]
+    target = Operand(Operand(*target).pointer + split.to(tl.int64) * split_stride, *target[1:])
     if tiles.line == "matrix":
         pointers = rows_of(target, own, queries - first_line // key_tiles * tiles.rows, keys)
-        tl.store(pointers, total, (queries < captured[0]) & (keys < captured[1]))
+        tl.store(pointers, total, (queries < captured[Q_LEN]) & (keys < captured[KV_LEN]))
     elif tiles.line == "distance":
-        distance = keys - queries + (captured[0] - 1)
-        tl.store(rows_of(target, own, within, distance), total, (queries < captured[0]) & (keys < captured[1]))
+        distance = keys - queries + (captured[Q_LEN] - 1)
+        tl.store(rows_of(target, own, within, distance), total, (queries < captured[Q_LEN]) & (keys < captured[KV_LEN]))
     elif tiles.line == "query":
-        tl.store(rows_of(target, own, queries, queries * 0), tl.sum(total, 1, keep_dims=True), queries < captured[0])
+        tl.store(
+            rows_of(target, own, queries, queries * 0), tl.sum(total, 1, keep_dims=True), queries < captured[Q_LEN]
+        )
     else:
-        tl.store(rows_of(target, own, keys * 0, keys), tl.sum(total, 0, keep_dims=True), keys < captured[1])
+        tl.store(rows_of(target, own, keys * 0, keys), tl.sum(total, 0, keep_dims=True), keys < captured[KV_LEN])

@@ -1,62 +1,84 @@
-"""The weights of a tile and the gradient of its scores, shared by every backward kernel.
+"""The elementwise part of a backward step, which every backward kernel shares. In FlashAttention's notation:
 
-`place` is (at, query, key), where the last two broadcast against the tile. `words` are its rows' numbers, as
-`rows.py` wrote them.
+    S  = score(Q K^T)       P  = exp(S - lse)
+    dP = dO V^T             dS = P * (dP - delta) * score'
+    dV = P^T dO             dK = dS^T Q             dQ = dS K
+
+So dS stands for the gradient of the dot products, or of a learned load. The constant part of score' is `site.factor`,
+which a kernel applies to its sums at the end. With dropout, P is masked where it meets dP and dO.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..helpers import select
-from ..softmax import LOG2_E
+from ..codegen.contract import Head, ScoreInputs
+from ..codegen.helpers import select
+from ..common.coordinates import KV_LEN, Q_LEN
+from ..common.softmax import LOG2_E
+from .row_stats import RowStats
+
+
+class Indices(NamedTuple):
+    """Where a tile of scores lies. The last two broadcast against it, so it may be S or its transpose."""
+
+    at: Head
+    query: tl.tensor
+    key: tl.tensor
 
 
 @triton.jit
-def recomputed(
-    tile: tl.tuple,
-    words: tl.tuple,
-    place: tl.tuple,
+def recompute_weights(
+    tile: ScoreInputs,
+    stats: RowStats,
+    indices: Indices,
     captured: tl.tuple,
     site: tl.constexpr,
-    RAGGED: tl.constexpr,
+    BOUNDS_CHECK: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """The weights before any dropout, and the slope of the scores."""
-    at, query, key = place
+    """Returns P before any dropout, and score'."""
+    at, query, key = indices
     if MASKED:
-        scores, slope = site.masked(tile, at, query, key, captured)
+        scores, derivative = site.masked(tile, at, query, key, captured)
     else:
-        scores, slope = site.unmasked(tile, at, query, key, captured)
+        scores, derivative = site.unmasked(tile, at, query, key, captured)
     scale: tl.constexpr = site.masked_scale if MASKED else site.unmasked_scale
-    exponents = ((scores - words[2]) * LOG2_E if scale is None else scores * (scale * LOG2_E)) - words[1]
-    if MASKED and RAGGED:
-        exponents = select((query < captured[0]) & (key < captured[1]), exponents, float("-inf"))
-    return tl.exp2(exponents), slope
+    if scale is None:
+        exponents = (scores - stats.origin) * LOG2_E - stats.lse
+    elif MASKED:
+        exponents = tl.fma(scores, scale, -stats.origin) * LOG2_E - stats.lse
+    else:  # one multiply-add, which leaves no room for an origin
+        exponents = scores * (scale * LOG2_E) - stats.lse
+    if MASKED and BOUNDS_CHECK:
+        exponents = select((query < captured[Q_LEN]) & (key < captured[KV_LEN]), exponents, float("-inf"))
+    return tl.exp2(exponents), derivative
 
 
 @triton.jit
-def differentiated(
-    weights_and_slope: tl.tuple,
+def score_gradients(
+    weights: tl.tensor,
+    derivative: tl.tensor,
     d_weights: tl.tensor,
-    mean: tl.tensor,
-    tile: tl.tuple,
-    place: tl.tuple,
+    delta: tl.tensor,
+    tile: ScoreInputs,
+    indices: Indices,
     captured: tl.tuple,
     site: tl.constexpr,
-    RAGGED: tl.constexpr,
+    BOUNDS_CHECK: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """The weights of the values, and the gradient of the slope's source, but for the site's constant factor."""
-    weights, slope = weights_and_slope
-    kept_weights = weights
-    if site.drops:
-        kept = site.kept(tile, place[0], place[1], place[2], captured)
-        kept_weights = select(kept, weights, 0.0)
-        gradient = kept_weights * d_weights - weights * mean
+    """Returns P after dropout, and dS. Only a Hopper kernel's dropout reads `tile`."""
+    after_dropout = weights
+    if site.has_dropout:
+        dropout_mask = site.dropout_mask(tile, indices.at, indices.query, indices.key, captured)
+        after_dropout = select(dropout_mask, weights, 0.0)
+        d_scores = after_dropout * d_weights - weights * delta
     else:
-        gradient = weights * (d_weights - mean)
-    if site.masked_varies if MASKED else site.unmasked_varies:
-        gradient *= slope
-        if MASKED and RAGGED:  # past the end, a slope may be infinite
-            gradient = tl.where(weights == 0, 0.0, gradient)
-    return kept_weights, gradient
+        d_scores = weights * (d_weights - delta)
+    if site.masked_derivative_varies if MASKED else site.unmasked_derivative_varies:
+        d_scores *= derivative
+        if MASKED and BOUNDS_CHECK:  # past the end, a derivative may be infinite
+            d_scores = tl.where(weights == 0, 0.0, d_scores)
+    return after_dropout, d_scores

@@ -1,88 +1,97 @@
 """A computing warpgroup. It sums the gradients of an item's keys or values in registers, and then stores them."""
 
-from ..gluon import gl, jit, mbarrier, tma, warpgroup_mma_wait
-from ..matmuls import disguised, zeros
-from ..pipeline import ROWS, collect, lap_of, mailbox, slot_of
-from ..store import store_tile
-from . import by_keys, by_roles
-from .queries import add_queries, await_turn, start_queries
-from .scores import first_key, owned_operands
+from ...codegen.contract import Head
+from ...common.coordinates import KV_LEN
+from ..primitives.gluon import await_matmuls, gl, jit, tma
+from ..primitives.mailboxes import mailbox
+from ..primitives.matmuls import ROWS, opaque_to_compiler, zeros
+from ..primitives.store import store_tile
+from . import split_dk_dv, split_keys
+from .d_q import add_d_q, start_d_q
+from .state import Counts, Item, Progress, Warpgroup, Work, collect_item, first_own_key
 
 
 @jit
-def _take_item(key_ring: gl.tuple, mail: gl.shared_memory_descriptor, turn: gl.tensor, tiles: gl.constexpr) -> gl.tuple:
-    mbarrier.wait(key_ring[1].index(slot_of(turn, tiles.key_stages)), lap_of(turn, tiles.key_stages))
-    return collect(mailbox(mail, turn, 0), 9)
+def _take_item(wg: Warpgroup, item_count: gl.tensor) -> Item:
+    wg.channels.keys.await_filled(item_count)
+    return collect_item(mailbox(wg.channels.mailboxes, item_count))
 
 
 @jit
-def _key_vectors(
-    item: gl.tuple, captured: gl.tuple, site: gl.constexpr, tiles: gl.constexpr, W: gl.constexpr
-) -> gl.tuple:
+def _key_vectors(wg: Warpgroup, item: Item) -> gl.tuple:
     vectors = ()
-    if site.key_vector_count:
-        key = first_key(item, tiles, W) + gl.arange(0, ROWS, gl.SliceLayout(1, zeros(ROWS).type.layout))
-        vectors = site.key_vectors(item[:3], gl.minimum(key, captured[1] - 1), captured)
+    if wg.site.key_vector_count:
+        key = first_own_key(wg, item) + gl.arange(0, ROWS, gl.SliceLayout(1, zeros(ROWS).type.layout))
+        vectors = wg.site.key_vectors(item.at, gl.minimum(key, wg.captured[KV_LEN] - 1), wg.captured)
     return vectors
 
 
 @jit
-def _sweep_item(counts: gl.tuple, work: gl.tuple, site: gl.constexpr, tiles: gl.constexpr, W: gl.constexpr) -> gl.tuple:
-    """Returns the totals, the steps and the staged tiles so far, and the block of dQ that is yet to be added."""
-    item = work[1]
-    sweep: gl.constexpr = by_keys.sweep if tiles.owned > ROWS else by_roles.sweep
-    if tiles.owned > ROWS:
-        totals = (zeros(tiles.key_width), zeros(tiles.value_width))
-    else:
-        totals = (zeros(tiles.key_width if W else tiles.value_width),)
-    state = (totals,) + counts + (gl.to_tensor(-1),)
-    if tiles.owned == ROWS and W == 1:  # which sees no mask
-        state = sweep(state, work, (item[5], item[7]), site, tiles, W, False)
-    else:
-        if tiles.masks or tiles.ragged:
-            state = sweep(state, work, item[5:7], site, tiles, W, True)
-        if tiles.scheduled or not tiles.masks:
-            state = sweep(state, work, item[6:8], site, tiles, W, False)
-    return state
-
-
-@jit
-def _store(total: gl.tensor, target: gl.base_value, work: gl.tuple, tiles: gl.constexpr, W: gl.constexpr) -> None:
-    item = work[1]
-    buffer = work[4][2].index(disguised(W, item[3]))._reinterpret(target.dtype, target.block_type.shape, target.layout)
-    corner = (item[0], item[1], item[4], first_key(item, tiles, W), item[3] * 0)
-    store_tile(total.to(target.dtype), (target,), buffer, corner)
-
-
-@jit
-def compute(
-    memory: gl.tuple,
-    captured: gl.tuple,
-    schedule: gl.tuple,
-    site: gl.constexpr,
-    tiles: gl.constexpr,
-    W: gl.constexpr,
-) -> None:
-    rings, mail, written, grid = memory
-    turn = gl.to_tensor(0)
-    count, used = turn, turn
-    item = _take_item(rings[0], mail, turn, tiles)
-    while item[7] >= 0:
-        key_slot = slot_of(turn, tiles.key_stages)
-        work = (key_slot, item, _key_vectors(item, captured, site, tiles, W), rings, written, grid, captured, schedule)
-        totals, count, used, owed = _sweep_item((count, used), work, site, tiles, W)
-        if tiles.adds_queries and W == 0:
-            _store(totals[-1], written[1], work, tiles, W)  # while the other warpgroup catches up
-            await_turn(written, count, W)
-            d_q = warpgroup_mma_wait(0, deps=[start_queries(owned_operands(work, count)[0], written, count, W)])
-            mbarrier.arrive(rings[0][2].index(key_slot))
-            add_queries(d_q, written, owed, tiles, W)
+def _sweep(
+    wg: Warpgroup, work: Work, progress: Progress, first: gl.tensor, end: gl.tensor, MASKED: gl.constexpr
+) -> Progress:
+    for number in range(first, end):
+        if wg.tiles.owned > ROWS:
+            progress = split_keys.take_step(wg, work, progress, number, MASKED)
         else:
-            mbarrier.arrive(rings[0][2].index(key_slot))
-            if len(totals) == 2 or W == 0:
-                _store(totals[-1], written[1], work, tiles, W)
-        if len(totals) == 2 or W == 1:
-            _store(totals[0] * site.factor, written[0], work, tiles, W)
-        turn += 1
-        item = _take_item(rings[0], mail, turn, tiles)
+            progress = split_dk_dv.take_step(wg, work, progress, number, MASKED)
+    return progress
+
+
+@jit
+def _sweep_item(wg: Warpgroup, work: Work, counts: Counts) -> Progress:
+    tiles: gl.constexpr = wg.tiles
+    holds_both: gl.constexpr = tiles.owned > ROWS
+    d_k = zeros(tiles.key_width) if holds_both or wg.number == 1 else None
+    d_v = zeros(tiles.value_width) if holds_both or wg.number == 0 else None
+    progress, steps = Progress(d_k, d_v, counts, last_block=gl.to_tensor(-1)), work.item.steps
+    if d_v is None:  # this warpgroup sees no scores, and so no mask
+        progress = _sweep(wg, work, progress, steps.first, steps.end, False)
+    else:
+        if tiles.masks or tiles.needs_bounds_check or wg.site.unmasked_scale is not None:
+            progress = _sweep(wg, work, progress, steps.first, steps.first_unmasked, True)
+        if tiles.scheduled or not tiles.masks:
+            progress = _sweep(wg, work, progress, steps.first_unmasked, steps.end, False)
+    return progress
+
+
+@jit
+def _store(wg: Warpgroup, item: Item, total: gl.tensor, target: gl.base_value) -> None:
+    """The target's group axis runs over the splits."""
+    each: gl.constexpr = ROWS * wg.tiles.store_bytes // target.block_type.nbytes  # tiles in a warpgroup's buffer
+    columns: gl.constexpr = target.block_type.shape[-1]
+    buffers = wg.outputs.buffers._reinterpret(target.dtype, [2 * each, 1, 1, 1, ROWS, columns], target.layout)
+    buffer = buffers.index(opaque_to_compiler(wg.number * each, item.first_key))
+    at, first_key = Head(item.at.batch, item.at.head, item.split), first_own_key(wg, item)
+    store_tile(total.to(target.dtype), (target,), buffer, at, first_key, gl.to_tensor(0))
+
+
+@jit
+def _finish_item(wg: Warpgroup, work: Work, progress: Progress) -> None:
+    if wg.tiles.adds_d_q and wg.number == 0:  # one product is left: see `d_q.py`
+        _store(wg, work.item, progress.d_v, wg.outputs.d_v)  # while the other warpgroup catches up
+        wg.exchange.await_turn(progress.counts.queries, 0)
+        d_q = await_matmuls(0, start_d_q(wg, work, progress.counts.queries))
+        wg.channels.keys.release_slot(work.key_slot)
+        add_d_q(wg, d_q, progress.last_block)
+    else:
+        wg.channels.keys.release_slot(work.key_slot)
+        if progress.d_v is not None:
+            _store(wg, work.item, progress.d_v, wg.outputs.d_v)
+    if progress.d_k is not None:
+        _store(wg, work.item, progress.d_k * wg.site.factor, wg.outputs.d_k)
+
+
+@jit
+def compute(wg: Warpgroup) -> None:
+    item_count = gl.to_tensor(0)
+    counts = Counts(item_count, item_count)
+    item = _take_item(wg, item_count)
+    while item.steps.end >= 0:
+        work = Work(item, wg.channels.keys.slot(item_count), _key_vectors(wg, item))
+        progress = _sweep_item(wg, work, counts)
+        _finish_item(wg, work, progress)
+        counts = progress.counts
+        item_count += 1
+        item = _take_item(wg, item_count)
     tma.store_wait(0)

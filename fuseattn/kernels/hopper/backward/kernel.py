@@ -3,12 +3,18 @@
 import triton
 import triton.language as tl
 
-from ...backward.rows import vector_word
-from ...portable import rows_of
-from ..gluon import fence_async_shared, gl, jit
-from ..pipeline import ROWS, barriers, channel, mailboxes
+from ...backward.arguments import RowGrid
+from ...backward.row_stats import fetched_words
+from ...common.coordinates import head_of, rows_of
+from ...common.signature import Operand, ScheduleTable
+from ..primitives.channels import allocate_barriers, allocate_channel
+from ..primitives.gluon import fence_async_shared, gl, jit
+from ..primitives.mailboxes import allocate_mailboxes
+from ..primitives.matmuls import ROWS
+from .arguments import Order, QueryShape
 from .compute import compute
 from .loader import load
+from .state import Channels, Exchange, Loader, Outputs, Warpgroup
 
 
 @jit
@@ -17,12 +23,13 @@ def fuseattn_hopper_backward(
     k: gl.base_value,
     v: gl.base_value,
     d_out: gl.base_value,
-    words: gl.base_value,
+    row_stats: gl.base_value,
     staged: gl.base_value,
-    sums: gl.base_value,
+    dq_accum: gl.base_value,
     d_k: gl.base_value,
     d_v: gl.base_value,
-    claimed: gl.tensor,
+    counters: gl.tensor,
+    row_stats_pointer: gl.tensor,
     grid: gl.tuple,
     order: gl.tuple,
     captured: gl.tuple,
@@ -30,50 +37,42 @@ def fuseattn_hopper_backward(
     site: gl.constexpr,
     tiles: gl.constexpr,
 ) -> None:
-    """The tensors are TMA descriptors. `sums` is None where dQ is not added here, and `staged` where nothing is."""
-    key_ring = channel((k, v), tiles.key_stages, tiles.owned, 2)
-    step_ring = channel((q, d_out), tiles.stages, tiles.step, 2)
-    count: gl.constexpr = tiles.stages * vector_word(site, site.query_vector_count)
-    rings = (key_ring, step_ring, gl.allocate_shared_memory(gl.float32, [count, tiles.step], words.layout))
-    read = (q, k, v, d_out, words)
+    """The tensors up to `d_v` are TMA descriptors, and `row_stats_pointer` points to the same memory as `row_stats`.
+
+    `dq_accum` is None where dQ is not added here, and `staged` where nothing is.
+    """
+    keys = allocate_channel((k, v), tiles.key_stages, tiles.owned, READERS=2, ONLY_MATMULS=True)
+    queries = allocate_channel((q, d_out), tiles.stages, tiles.step, READERS=2)  # threads read the `row_stats`
+    stats = gl.allocate_shared_memory(gl.float32, [tiles.stages * fetched_words(site), tiles.step], row_stats.layout)
+    staged_channel = None
     if staged is not None:
-        read += (staged,)
-        rings += (channel((staged,), tiles.staged_stages * 2, tiles.step, 1),)
-    staging = gl.allocate_shared_memory(
-        gl.float32, [2, 16 if tiles.adds_by_tma else 8, 256], gl.NVMMASharedLayout(0, 32, 2)
-    )
-    written = (d_k, d_v, staging)
-    if sums is not None or tiles.owned == ROWS:
-        exchanged = gl.allocate_shared_memory(q.dtype, [2, tiles.owned, tiles.step], gl.NVMMASharedLayout(128, 16, 2))
-        written += (claimed if sums is None else sums, exchanged, barriers(2, 1))
-    mail = mailboxes(1)
-    computing = (rings, mail, written, grid)
+        staged_channel = allocate_channel((staged,), tiles.staged_stages, tiles.step, SLOTS_PER_STAGE=2)
+    buffers = gl.allocate_shared_memory(gl.float32, [2, tiles.store_bytes // 16, 256], gl.NVMMASharedLayout(0, 32, 2))
+    outputs, exchange = Outputs(d_k, d_v, dq_accum, buffers), None
+    if dq_accum is not None or tiles.owned == ROWS:
+        shared = gl.allocate_shared_memory(q.dtype, [2, tiles.owned, tiles.step], gl.NVMMASharedLayout(128, 16, 2))
+        exchange = Exchange(shared, allocate_barriers(2, 1))
+    channels = Channels(keys, queries, stats, staged_channel, allocate_mailboxes(1))
+    grid, schedule = RowGrid(*grid), ScheduleTable(*schedule)
+    first = Warpgroup(channels, outputs, exchange, grid, row_stats_pointer, captured, schedule, site, tiles, 0)
+    second = Warpgroup(channels, outputs, exchange, grid, row_stats_pointer, captured, schedule, site, tiles, 1)
+    loader = Loader(channels, row_stats, counters, grid, Order(*order), captured, schedule, site, tiles)
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (compute, (computing, captured, schedule, site, tiles, 0)),
-            (compute, (computing, captured, schedule, site, tiles, 1)),
-            (load, ((read, rings, mail, claimed, grid, order), captured, schedule, site, tiles)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+    gl.warp_specialize([(compute, (first,)), (compute, (second,)), (load, (loader,))], [4, 1], [240, 24])
 
 
 @triton.jit
 def fuseattn_backward_narrow(
-    sums: tl.tensor, d_q: tl.tuple, grid: tl.tuple, shape: tl.tuple, factor: tl.tensor, WIDTH: tl.constexpr
+    dq_accum: tl.tensor, d_q: tl.tuple, grid: tl.tuple, shape: tl.tuple, factor: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """Turns the sums into dQ. They lie in squares of 64, each in the order of a warpgroup's registers."""
-    heads, groups, padded, _ = grid
+    """Turns `dq_accum` into dQ. It holds squares of 64, each in the order of a warpgroup's registers."""
+    d_q, grid, shape = Operand(*d_q), RowGrid(*grid), QueryShape(*shape)
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # the last heads are still in the L2 cache
     row = block // (WIDTH // 64)
-    owner = row // (padded // 64)
-    at = (owner // groups // heads, owner // groups % heads, owner % groups)
-    square = tl.load(sums + block.to(tl.int64) * 4096 + tl.arange(0, 4096)) * factor
-    square = (
-        square.to(d_q[0].dtype.element_ty).reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([64, 64])
-    )
-    query = row % (padded // 64) * 64 + tl.arange(0, 64)[:, None]
+    at = head_of(row // (grid.padded_queries // 64), grid.heads, grid.groups)
+    square = tl.load(dq_accum + block.to(tl.int64) * 4096 + tl.arange(0, 4096)) * factor
+    square = square.to(d_q.pointer.dtype.element_ty)
+    square = square.reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([64, 64])
+    query = row % (grid.padded_queries // 64) * 64 + tl.arange(0, 64)[:, None]
     feature = block % (WIDTH // 64) * 64 + tl.arange(0, 64)[None, :]
-    tl.store(rows_of(d_q, at, query, feature), square, (query < shape[0]) & (feature < shape[1]))
+    tl.store(rows_of(d_q, at, query, feature), square, (query < shape.queries) & (feature < shape.features))

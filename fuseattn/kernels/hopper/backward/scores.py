@@ -1,105 +1,107 @@
-"""What a warpgroup's tile of scores is computed from. Its rows are 64 keys, and its columns a step's queries.
+"""Recomputes a warpgroup's weights. Its tiles are transposed: a row for each of 64 keys, and a column for each query.
 
-`work` is (the slot of the keys, the item, the key vectors, the rings, what is written, grid, captured, schedule).
-`step` is (its place, the steps before it, the staged tiles before it).
+A tile holds a step's queries from the `FIRST` on.
 """
 
-from ...backward.rows import vector_kind, vector_word
-from ...backward.scores import recomputed
-from ..gluon import gl, jit, mbarrier, warpgroup_mma
-from ..matmuls import by_row, disguised, zeros
-from ..pipeline import ROWS, lap_of, matrices, slot_of
-from ..scores import widened
+from ...backward.row_stats import LSE_WORD, RowStats, fetched_words, vector_kind, vector_word
+from ...backward.scores import Indices, recompute_weights, score_gradients
+from ...codegen.contract import ScoreInputs
+from ..primitives.gluon import aggregate, gl, jit
+from ..primitives.matmuls import ROWS, by_row, widened
+from .state import Step, Warpgroup, Work, first_own_key
+
+
+@aggregate
+class Tile:
+    """What the site's functions take for a tile of scores."""
+
+    inputs: ScoreInputs  # but for a staged tile
+    indices: Indices
 
 
 @jit
-def word_of(
-    n: gl.constexpr,
-    like: gl.tensor,
-    count: gl.tensor,
-    work: gl.tuple,
-    site: gl.constexpr,
-    tiles: gl.constexpr,
-    FIRST: gl.constexpr,
-) -> gl.tensor:
-    """For the step's queries from the `FIRST` on."""
-    buffer = work[3][2].index(slot_of(count, tiles.stages) * vector_word(site, site.query_vector_count) + n)
-    return buffer.slice(FIRST, like.shape[1]).load(gl.SliceLayout(0, like.type.layout))[None, :]
+def row_stat(wg: Warpgroup, step: Step, WORD: gl.constexpr, example: gl.tensor, FIRST: gl.constexpr) -> gl.tensor:
+    """A word of the `row_stats` for each column of `example`."""
+    queries = wg.channels.queries
+    buffer = wg.channels.row_stats.index(queries.slot(step.counts.queries) * fetched_words(wg.site) + WORD)
+    return queries.load_tile(buffer.slice(FIRST, example.shape[1]), example)[None, :]
 
 
 @jit
-def tile_of(
-    dots: gl.tensor,
-    step: gl.tuple,
-    work: gl.tuple,
-    site: gl.constexpr,
-    tiles: gl.constexpr,
-    W: gl.constexpr,
-    FIRST: gl.constexpr,
-) -> gl.tuple:
-    """The first arguments of the site's functions: the tile, and where it lies."""
-    place, count, _ = step
-    vectors = ()
-    for n in gl.static_range(site.query_vector_count):
-        low = word_of(vector_word(site, n), dots, count, work, site, tiles, FIRST)
-        if vector_kind(site, n) == "l":
-            high = word_of(vector_word(site, n) + 1, dots, count, work, site, tiles, FIRST).to(gl.int32, bitcast=True)
-            vectors += (high.to(gl.int64) << 32 | low.to(gl.uint32, bitcast=True).to(gl.int64),)
-        elif vector_kind(site, n) == "i":
-            vectors += (low.to(gl.int32, bitcast=True),)
-        else:
-            vectors += (low,)
-    query = place[3] + FIRST + gl.arange(0, dots.shape[1], gl.SliceLayout(0, dots.type.layout))
-    key = first_key(work[1], tiles, W) + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
-    return (dots, [by_row(vector, dots) for vector in work[2]], vectors), (place[:3], query[None, :], key[:, None])
+def _query_vector(wg: Warpgroup, step: Step, N: gl.constexpr, example: gl.tensor, FIRST: gl.constexpr) -> gl.tensor:
+    vector = row_stat(wg, step, vector_word(wg.site, N), example, FIRST)
+    if vector_kind(wg.site, N) == "l":
+        high = row_stat(wg, step, vector_word(wg.site, N) + 1, example, FIRST).to(gl.int32, bitcast=True)
+        vector = high.to(gl.int64) << 32 | vector.to(gl.uint32, bitcast=True).to(gl.int64)
+    elif vector_kind(wg.site, N) == "i":
+        vector = vector.to(gl.int32, bitcast=True)
+    return vector
 
 
 @jit
-def first_key(item: gl.tuple, tiles: gl.constexpr, W: gl.constexpr) -> gl.tensor:
-    return item[3] + W * (tiles.owned - ROWS)
+def tile_of(wg: Warpgroup, work: Work, step: Step, dots: gl.tensor, FIRST: gl.constexpr) -> Tile:
+    query_vectors = ()
+    for n in gl.static_range(wg.site.query_vector_count):
+        query_vectors += (_query_vector(wg, step, n, dots, FIRST),)
+    query = step.first_query + FIRST + gl.arange(0, dots.shape[1], gl.SliceLayout(0, dots.type.layout))
+    key = first_own_key(wg, work.item) + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
+    key_vectors = [by_row(vector, dots) for vector in work.key_vectors]
+    inputs = ScoreInputs(dots, key_vectors=key_vectors, query_vectors=query_vectors)
+    return Tile(inputs, Indices(step.at, query[None, :], key[:, None]))
+
+
+@jit
+def _staged_tile(wg: Warpgroup, step: Step, dots: gl.tensor, FIRST: gl.constexpr) -> gl.tensor:
+    channel = wg.channels.staged
+    slot = channel.slot(step.counts.staged, wg.number)
+    if FIRST == 0:
+        channel.await_filled(step.counts.staged, wg.number)
+    (buffer,) = channel.tiles(slot)
+    return widened(channel.load_tile(buffer.slice(FIRST, dots.shape[1]).permute([1, 0]), dots))
+
+
+@jit
+def _rare_origins(wg: Warpgroup, work: Work, indices: Indices) -> gl.tensor:
+    """Where only huge rows have an origin, it stays in global memory, and is read only if there are any."""
+    last: gl.constexpr = fetched_words(wg.site)  # `grid.stats - 1`, which as a constant holds no register
+    at, grid = indices.at, wg.grid
+    owner = (at.batch * grid.heads + at.head) * grid.groups + at.group
+    pointers = wg.row_stats + ((owner * (last + 1) + last) * grid.padded_queries + indices.query)
+    return gl.load(pointers, work.item.has_huge_rows != 0, 0.0)
 
 
 @jit
 def weights_of(
-    located: gl.tuple,
-    step: gl.tuple,
-    work: gl.tuple,
-    site: gl.constexpr,
-    tiles: gl.constexpr,
-    W: gl.constexpr,
+    wg: Warpgroup, work: Work, step: Step, tile: Tile, MASKED: gl.constexpr, FIRST: gl.constexpr
+) -> gl.tuple:
+    """P before any dropout, and score'."""
+    site: gl.constexpr = wg.site
+    inputs, indices = tile.inputs, tile.indices
+    if wg.tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
+        staged = _staged_tile(wg, step, inputs.dots, FIRST)
+        inputs = ScoreInputs(inputs.dots, None, inputs.key_vectors, inputs.query_vectors, staged)
+    lse, origin = row_stat(wg, step, LSE_WORD, inputs.dots, FIRST), ()
+    if site.fetches_origin:
+        if MASKED or site.unmasked_scale is None:
+            origin = row_stat(wg, step, fetched_words(site) - 1, inputs.dots, FIRST)
+    elif MASKED:
+        origin = _rare_origins(wg, work, indices)
+    stats = RowStats(delta=None, lse=lse, origin=origin)
+    return recompute_weights(inputs, stats, indices, wg.captured, site, wg.tiles.needs_bounds_check, MASKED)
+
+
+@jit
+def gradients_of(
+    wg: Warpgroup,
+    tile: Tile,
+    weights: gl.tensor,
+    derivative: gl.tensor,
+    d_weights: gl.tensor,
+    delta: gl.tensor,
     MASKED: gl.constexpr,
-    FIRST: gl.constexpr,
 ) -> gl.tuple:
-    """And the slope of the scores."""
-    tile, at = located
-    dots, count, used = tile[0], step[1], step[2]
-    if tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
-        ring, slot = work[3][3], slot_of(used, tiles.staged_stages) * 2 + W
-        if FIRST == 0:
-            mbarrier.wait(ring[1].index(slot), lap_of(used, tiles.staged_stages))
-        staged = matrices(ring[0], slot)[0].slice(FIRST, dots.shape[1])
-        tile += (widened(staged.permute([1, 0]).load(dots.type.layout)),)
-    words = ((), word_of(1, dots, count, work, site, tiles, FIRST))
-    if site.has_origin:
-        words += (word_of(2, dots, count, work, site, tiles, FIRST),)
-    return recomputed(tile, words, at, work[6], site, tiles.ragged, MASKED)
-
-
-@jit
-def owned_operands(work: gl.tuple, count: gl.tensor) -> gl.tuple:
-    """K and V."""
-    return matrices(work[3][0][0], disguised(work[0], count))
-
-
-@jit
-def step_operands(
-    work: gl.tuple, count: gl.tensor, tiles: gl.constexpr, FIRST: gl.constexpr, SIZE: gl.constexpr
-) -> gl.tuple:
-    """Some rows of Q and of the result's gradient."""
-    whole = matrices(work[3][1][0], disguised(slot_of(count, tiles.stages), count))
-    return [matrix.slice(FIRST, SIZE) for matrix in whole]
-
-
-@jit
-def start_product(owned: gl.shared_memory_descriptor, stepped: gl.shared_memory_descriptor) -> gl.base_value:
-    return warpgroup_mma(owned, stepped.permute([1, 0]), zeros(stepped.shape[0]), use_acc=False, is_async=True)
+    """P after dropout, and dS."""
+    checks: gl.constexpr = wg.tiles.needs_bounds_check
+    return score_gradients(
+        weights, derivative, d_weights, delta, tile.inputs, tile.indices, wg.captured, wg.site, checks, MASKED
+    )

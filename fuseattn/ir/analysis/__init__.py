@@ -1,0 +1,1 @@
+"""Facts about expressions, and forms of them that a kernel evaluates faster."""

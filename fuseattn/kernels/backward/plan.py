@@ -1,0 +1,160 @@
+"""The steps that every backward family takes: schedules and row statistics first, and sums over splits last."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...cost.problem import ceil_div, power_of_two
+from ...ir.training import needs_row_origin
+from ..codegen.contract import BackwardFacts, Source
+from ..codegen.gradient_source import gradient_source
+from ..common.signature import Operand, ScheduleTable
+from ..common.site_plan import SiteArguments, schedule_table, site_arguments
+from ..launch_plan import Buffer, Constants, TensorRef
+from ..plan_builder import PlanBuilder
+from .arguments import COUNTERS, Heads, RowGrid, Walks
+from .call import Backward
+from .config import SCHEDULE_TILE, BackwardConfig, Tiling
+from .row_layout import row_words
+from .schedule_plan import Schedules, is_masked, schedules_of
+
+_ROW_ELEMENTS = 4096  # for each program that prepares rows
+_DELTA_TILING, _SCANNED_ROWS = Tiling(64, 32, 4, 1), 1024
+
+
+@dataclass(frozen=True)
+class BackwardPass:
+    """A plan so far, and what its first steps leave for the others."""
+
+    plan: PlanBuilder
+    call: Backward
+    config: BackwardConfig
+    heads: Heads
+    site: SiteArguments
+    schedules: Schedules | None
+    grid: RowGrid
+    row_stats: Buffer
+    counters: Buffer
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.plan.operand(name) for name in ("q", "k", "v", "d_out")]
+
+    @property
+    def portable_source(self) -> Source[BackwardFacts]:
+        return gradient_source(self.call.forward.spec, self.site.setting)
+
+    @property
+    def keys_to_visit(self) -> ScheduleTable:
+        return schedule_table(self.plan, self.schedules.by_query if self.schedules else None)
+
+    @property
+    def queries_to_visit(self) -> ScheduleTable:
+        return schedule_table(self.plan, self.schedules.by_key if self.schedules else None)
+
+    def walks(self, tiling: Tiling) -> Walks:
+        return Walks(
+            **vars(self.heads),
+            owned=tiling.owned,
+            step=tiling.step,
+            masks=is_masked(self.call.forward),
+            heads=self.grid.groups // self.config.group_splits,
+            query_splits=self.config.query_splits,
+        )
+
+    def options(self, tiling: Tiling) -> dict[str, Any]:
+        contracts = self.call.forward.contracts
+        return {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": contracts}
+
+
+def begin(call: Backward, config: BackwardConfig) -> BackwardPass:
+    """With the steps that fill the distance table and the schedules, where the site has them."""
+    plan, forward = PlanBuilder(call.bindings()), call.forward
+    batch, heads, groups, queries, _ = forward.q.shape
+    overhangs = any(length % SCHEDULE_TILE for length in (queries, forward.k.shape[3]))
+    site, schedules = site_arguments(plan, forward, overhangs), schedules_of(plan, forward)
+    key_size, value_size = forward.k.shape[4], forward.v.shape[4]
+    sizes = key_size, power_of_two(key_size), value_size, power_of_two(value_size)
+    words = row_words(forward.spec) + (not needs_row_origin(forward.spec))
+    grid = RowGrid(heads, groups, ceil_div(queries, SCHEDULE_TILE) * SCHEDULE_TILE, words)
+    return BackwardPass(
+        plan,
+        call,
+        config,
+        Heads(overhangs, schedules is not None, *sizes, forward.precision),
+        site,
+        schedules,
+        grid,
+        row_stats=plan.buffer("row_stats", (batch, heads, groups, words, grid.padded_queries), torch.float32),
+        counters=plan.buffer("counters", (COUNTERS,), torch.int32),
+    )
+
+
+def prepare_rows(run: BackwardPass, source: Source[BackwardFacts], width: int, dq_accum: Buffer | None = None) -> None:
+    """Fills `row_stats`, and zeroes the counters and `dq_accum`, whose rows have that width."""
+    plan, forward = run.plan, run.call.forward
+    rows = min(64, _ROW_ELEMENTS // width)
+    plan.launch(
+        f"{__package__}.row_stats:fuseattn_backward_row_stats",
+        math.prod(forward.q.shape[:3]) * run.grid.padded_queries // rows,
+        *map(plan.optional_operand, ("out", "d_out", "row_out", "d_sum")),
+        run.row_stats,
+        dq_accum,
+        run.counters,
+        run.grid,
+        run.site.captured,
+        source,
+        rows,
+        width,
+        forward.precision,
+    )
+    if run.site.setting.half:
+        _recompute_delta(run)
+
+
+def _recompute_delta(run: BackwardPass) -> None:
+    plan, queries = run.plan, run.call.forward.q.shape[3]
+    always = any("key" not in load.reads for load in run.call.learned)
+    rows = _DELTA_TILING.owned if always else min(_SCANNED_ROWS, power_of_two(queries, _DELTA_TILING.owned))
+    grid = run.grid._replace(tiles=ceil_div(queries, rows))
+    plan.launch(
+        f"{__package__}.delta:fuseattn_backward_delta",
+        math.prod(run.call.forward.q.shape[:3]) * grid.tiles,
+        *run.operands,
+        *map(plan.optional_operand, ("row_out", "d_sum")),
+        run.row_stats,
+        run.counters,
+        grid,
+        run.site.captured,
+        run.keys_to_visit,
+        run.portable_source,
+        Constants(run.walks(_DELTA_TILING)),
+        rows,
+        always,
+        num_stages=1 + always,
+    )
+
+
+def target_of(run: BackwardPass, name: str) -> TensorRef:
+    """What the kernel writes for "k" or "v": the gradient itself, or a part of it from each split."""
+    operand = run.plan.given(name)
+    if run.config.splits > 1:
+        shape = (*operand.shape[:2], run.config.splits, *operand.shape[3:])
+        return run.plan.buffer(f"d_{name}_parts", shape, torch.float32)
+    if run.plan.has(f"d_{name}"):
+        return run.plan.given(f"d_{name}")
+    return run.plan.buffer(f"unwanted_d_{name}", operand.shape, operand.dtype)
+
+
+def sum_splits(run: BackwardPass, name: str, target: TensorRef) -> None:
+    if run.config.splits > 1 and run.plan.has(f"d_{name}"):
+        run.plan.run(copy_sum, run.plan.given(f"d_{name}"), target)
+
+
+def copy_sum(gradient: Tensor, parts: Tensor) -> None:
+    gradient.copy_(parts.sum(2, keepdim=True))

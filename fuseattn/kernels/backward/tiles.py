@@ -1,0 +1,48 @@
+"""Loads the tiles that the backward kernels in plain Triton multiply."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..codegen.contract import Head
+from ..common.coordinates import rows_of
+from ..common.rows import load_rows
+from ..common.signature import Operand
+from .arguments import RowGrid
+
+
+class Inputs(NamedTuple):
+    q: Operand
+    k: Operand
+    v: Operand
+    d_out: Operand
+    row_stats: tl.tensor
+    grid: RowGrid
+
+
+class Span(NamedTuple):
+    """The rows of a tile. Its offsets stay apart from its start, so that a loop computes their addresses once."""
+
+    first: tl.tensor
+    offsets: tl.tensor
+    length: tl.tensor  # of the whole axis
+
+
+@triton.jit
+def _load_tile(
+    operand: Operand, at: Head, span: Span, SIZE: tl.constexpr, WIDTH: tl.constexpr, GUARD: tl.constexpr
+) -> tl.tensor:
+    first, within, length = span
+    offsets = within[:, None].to(tl.int64) * operand.row_stride
+    offsets = offsets + tl.arange(0, WIDTH)[None, :].to(tl.int64) * operand.feature_stride
+    return load_rows(rows_of(operand, at, first, first * 0) + offsets, first + within < length, SIZE, GUARD)
+
+
+@triton.jit
+def load_pair(
+    q_or_k: Operand, d_out_or_v: Operand, at: Head, span: Span, tiles: tl.constexpr, GUARD: tl.constexpr
+) -> tl.tuple:
+    """Tiles of Q and dO, or of K and V."""
+    left = _load_tile(q_or_k, at, span, tiles.key_size, tiles.key_width, GUARD)
+    return left, _load_tile(d_out_or_v, at, span, tiles.value_size, tiles.value_width, GUARD)

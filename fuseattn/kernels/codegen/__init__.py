@@ -1,0 +1,1 @@
+"""Prints a site's expressions as the Triton functions that a kernel's skeleton calls."""

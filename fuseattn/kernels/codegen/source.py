@@ -1,0 +1,262 @@
+"""The source of the functions that specialise the kernels to a site."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...cost.problem import power_of_two
+from ...ir.analysis.masks import Mask, find_mask, without_mask
+from ...ir.analysis.rows import as_stored, pieces, tile_loads
+from ...ir.analysis.scores import (
+    distance_function,
+    is_proportional,
+    key_vectors,
+    ranges_apart,
+    separate_distances,
+    split_scale,
+    with_distance_table,
+)
+from ...ir.analysis.tiles import KEYS, RowBounds, key_ranges
+from ...ir.build import apply, negate, where
+from ...ir.dtypes import DType
+from ...ir.expr import Expr, const, index, walk
+from ...ir.residual import residual_shift
+from ...ir.spec import Spec
+from ...ir.training import is_core
+from .captured import Signature
+from .contract import ForwardFacts, OperandFacts, ScheduleFacts, Source
+from .printer import Printer, held_type
+
+MAX_KEY_VECTORS = 2  # that the Hopper kernel holds in shared memory
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the generated code depends on, besides the spec."""
+
+    signature: Signature  # if the score has a `distance_function`, the last tensor is its table
+    head_sizes: tuple[int, int]  # of K and of V
+    half: bool  # with 16-bit operands, the code may use approximate functions
+    needs_bounds_check: bool = False  # whether a tile can reach past the end
+    staged: Expr | None = None  # a load that the kernel fetches tile by tile
+    hopper: bool = False  # that kernel computes `key_vectors` once for all its rows, and holds ranges of keys as bits
+    value_dtype: DType = DType.FLOAT32
+    gathers: bool = False  # whether a Hopper kernel's loader takes K and V as addresses and scales
+    # The FP8 kernel multiplies the dot products by the first, and the weights by two to the second.
+    row_scale: Expr | None = None
+    key_ratio: Expr | None = None
+
+
+class _Part(NamedTuple):
+    text: str
+    facts: dict[str, Any]  # some fields of `ForwardFacts`
+
+
+@functools.lru_cache(maxsize=1024)
+def site_source(spec: Spec, setting: Setting) -> Source[ForwardFacts]:
+    parts = [part(spec, setting) for part in (_scores, _ranges, _operands, _results, _prefetches)]
+    facts = {name: fact for part in parts for name, fact in part.facts.items()}
+    return Source("\n\n".join(part.text for part in parts if part.text), ForwardFacts(**facts))
+
+
+def _scores(spec: Spec, setting: Setting) -> _Part:
+    """Each function may leave out a positive factor, its scale, to join log2(e) in the exponent."""
+    signature, half, staged = setting.signature, setting.half, setting.staged
+    bodies, facts = {}, dict[str, Any]()
+    for name, expr in (("masked", spec.score), ("unmasked", without_mask(spec.score))):
+        body, facts[f"{name}_scale"] = (half and split_scale(expr)) or (expr, None)
+        body = with_distance_table(body, distance_function(spec.score), len(signature.ranks) - 1)
+        bodies[name] = separate_distances(body) if half else body
+    if setting.needs_bounds_check:
+        bodies["masked"] = _hidden_past_the_end(bodies["masked"])
+    if setting.hopper:
+        bodies["masked"] = ranges_apart(bodies["masked"])
+    conditions = [] if spec.dropout_mask is None else [spec.dropout_mask]
+    ratios = [] if setting.key_ratio is None else [setting.key_ratio]
+    vectors = (ratios + key_vectors(*conditions, *bodies.values()))[:MAX_KEY_VECTORS] if setting.hopper else []
+    given = {vector: f"tile.key_vectors[{n}]" for n, vector in enumerate(vectors)}
+    given |= {staged: "tile.staged"} if staged else {}
+    functions = []
+    for name, body in bodies.items():
+        printer = Printer(
+            signature, half, given, in_range=["key"] * (name == "unmasked" or not setting.needs_bounds_check)
+        )
+        if setting.hopper:
+            printer.name_as_bits(body)
+        result = printer.name(body)
+        if "score" not in body.reads:
+            result = f"tl.where(tile.dots == tile.dots, {result}, {result})"
+        functions.append(printer.function(name, "tile, at, query, key", result))
+    functions += [dropout_function(condition, setting, given) for condition in conditions]
+    functions += [vectors_function("key", vectors, signature)] if vectors else []
+    functions += [staged_offset_function(staged, signature)] if staged else []
+    unmasked = walk(bodies["unmasked"], *conditions, *ratios)
+    if setting.row_scale is not None:
+        printer = Printer(signature)
+        functions.append(printer.function("row_scale", "at, query", printer.name(setting.row_scale)))
+        is_positive = setting.row_scale.is_const and 2**-8 < setting.row_scale.number < 2**8
+        facts |= {f"{name}_proportional": is_positive and is_proportional(body) for name, body in bodies.items()}
+        facts["scales_weights"] = bool(ratios)
+    facts |= {
+        "has_dropout": bool(conditions),
+        "vector_count": len(vectors),
+        "vector_types": tuple(map(type_name, vectors)),
+        "unmasked_reads_vectors": any(vector in unmasked for vector in vectors),
+        "unmasked_reads_staged": staged in walk(bodies["unmasked"]),
+        "half": half,
+    }
+    return _Part("\n\n".join(functions), facts)
+
+
+def dropout_function(condition: Expr, setting: Setting, given: dict[Expr, str]) -> str:
+    vectors = {expr: text for expr, text in given.items() if expr is not setting.staged}
+    printer = Printer(setting.signature, given=vectors, in_range=["key"] * (not setting.needs_bounds_check))
+    return printer.function("dropout_mask", "tile, at, query, key", printer.name(condition))
+
+
+def vectors_function(axis: str, vectors: list[Expr], signature: Signature) -> str:
+    printer = Printer(signature, in_range=["key"])
+    results = "".join(f"{printer.name(vector)}.to({held_type(vector)}), " for vector in vectors)
+    return printer.function(f"{axis}_vectors", f"at, {axis}", f"({results})")
+
+
+def staged_offset_function(staged: Expr, signature: Signature) -> str:
+    printer = Printer(signature)
+    offsets = printer.offsets(staged, lambda at: not at.reads & {"query", "key"})
+    return printer.function("staged_offset", "at", " + ".join(["at.batch.to(tl.int64) * 0", *offsets]))
+
+
+def _hidden_past_the_end(score: Expr) -> Expr:
+    """In the form in which the condition joins that of a mask of -inf."""
+    if score.op == "where" and score.args[1] is const(-math.inf):
+        score = where(negate(score.args[0]), score.args[2], -math.inf)
+    return where(apply("lt", index("key"), KEYS), score, -math.inf)
+
+
+def type_name(expr: Expr) -> str:
+    return "fp32" if expr.dtype.is_float else "int64" if expr.dtype is DType.INT64 else "int32"
+
+
+def _ranges(spec: Spec, setting: Setting) -> _Part:
+    ranges, printer = key_ranges(find_mask(spec.score)), Printer(setting.signature)
+    ends = ", ".join(f"(zero + {printer.name(end)}).to(tl.int32)" for end in (*ranges.visit, *ranges.full))
+    printer.lines.append("zero = first_query * 0")
+    return _Part(printer.function("key_ranges", "at, first_query, last_query", ends), {})
+
+
+def _operands(spec: Spec, setting: Setting) -> _Part:
+    """A function for each operand that the kernel computes. It gives the row in pieces, whose width is a fact."""
+    functions, facts = [], dict[str, Any](latent=spec.latent)
+    key_size, value_size = setting.head_sizes
+    for name, row, size in zip("qkv", spec.operands, (key_size, key_size, value_size), strict=True):
+        if row is None:
+            continue
+        printer = Printer(setting.signature, setting.half, in_range=["key", "feature"])
+        if name != "q" and setting.gathers and (stored := as_stored(row)):
+            scaling = Printer(setting.signature, in_range=["key"])
+            functions.append(printer.function(name, "at, key, feature", printer.pointer(stored[0])))
+            functions.append(scaling.function(f"{name}_scale", "at, key", scaling.name(stored[1])))
+            continue
+        if name != "q" and not spec.latent and (quantized := _quantized(row, size, setting, is_values=name == "v")):
+            (load, scale), scaling = quantized, Printer(setting.signature, in_range=["key"])
+            functions.append(scaling.function(f"{name}_scale", "at, key", scaling.name(scale)))
+            facts[f"{name}_scaled"] = "each key" if "key" in scale.reads else "once"
+            # The tensor cores take float16 at a quarter of the conversions, where its range is enough.
+            facts[f"{name}_in_float16"] = load.dtype.is_float and (name == "k" or "key" not in scale.reads)
+            is_direct = facts[f"{name}_in_float16"] or load.dtype.is_int  # FP8 reaches bfloat16 faster as float32
+            facts[f"{name}_piece"] = size
+            results = [f"tl.load({printer.pointer(load)})" if is_direct else printer.name(load)]
+        else:
+            facts[f"{name}_piece"], results = _in_pieces(printer, row, size)
+        position = "query" if name == "q" else "key"
+        functions.append(printer.function(name, f"at, {position}, feature", f"({', '.join(results)},)"))
+    return _Part("\n\n".join(functions), facts)
+
+
+def _in_pieces(printer: Printer, row: Expr, size: int) -> tuple[int, list[str]]:
+    if found := pieces(row, size):
+        return size // len(found), list(map(printer.name, found))
+    printer.lines += [f"in_head = feature < {size}", f"feature = tl.minimum(feature, {size - 1})"]
+    return power_of_two(size), [f"tl.where(in_head, {printer.name(row)}, 0.0)"]
+
+
+@functools.lru_cache(maxsize=1024)
+def operand_source(
+    row: Expr | None, scale: Expr | None, which: int, size: int, signature: Signature
+) -> Source[OperandFacts]:
+    """For a kernel that reads one operand alone, and perhaps a scale for each of its keys."""
+    functions, piece = [], 0
+    if row is not None:
+        printer = Printer(signature, True, in_range=["query", "key", "feature"])
+        piece, results = _in_pieces(printer, row, size)
+        position = "key" if which else "query"
+        functions.append(printer.function("row", f"at, {position}, feature", f"({', '.join(results)},)"))
+    if scale is not None:
+        printer = Printer(signature, in_range=["key"])
+        functions.append(printer.function("scale", "at, key", printer.name(scale)))
+    return Source("\n\n".join(functions), OperandFacts(piece, is_scaled=scale is not None))
+
+
+def _quantized(row: Expr, size: int, setting: Setting, is_values: bool) -> tuple[Expr, Expr] | None:
+    """8-bit numbers that can enter the matmul as they are, and the scale to apply on its other side."""
+    found = as_stored(row) if setting.half and size == power_of_two(size) else None
+    if not found or not found[0].dtype.is_byte:
+        return None
+    # In float16, a weight times a small scale would underflow.
+    fits = setting.value_dtype is DType.BFLOAT16 or (setting.value_dtype.is_half and "key" not in found[1].reads)
+    return found if fits or not is_values else None
+
+
+def _results(spec: Spec, setting: Setting) -> _Part:
+    printer = Printer(setting.signature, approximate=setting.half and spec.dtype.is_half)
+    output = printer.function("output", "weighted, row_max, row_sum, at, query, feature", printer.name(spec.output))
+    printer = Printer(setting.signature)
+    results = "".join(f"{printer.name(expr)}, " for expr in spec.row_outputs) or "row_sum,"
+    rows = printer.function("row_outputs", "row_max, row_sum, at, query", f"({results})")
+    facts = {"has_row_outputs": bool(spec.row_outputs), "residual_shift": residual_shift(spec), "trains": is_core(spec)}
+    return _Part(f"{output}\n\n{rows}", facts)
+
+
+def _prefetches(spec: Spec, setting: Setting) -> _Part:
+    """For a kernel that knows its next queries ahead of time. Each function asks for what they will load."""
+    direct = [
+        expr
+        for expr in walk(spec.score, spec.dropout_mask or spec.score)
+        if expr.op == "load" and not any("load" in at.reads for at in expr.args)
+    ]
+    wanted = {
+        "rows": [load for load in direct if load.reads & {"query", "key"} == {"query"}],
+        "queries": tile_loads(spec.operands[0]) if spec.operands[0] else [],
+        "results": tile_loads(spec.output),
+    }
+    functions = []
+    for name, loads in wanted.items():
+        printer = Printer(setting.signature)
+        for load in loads:
+            printer.lines.append(f"helpers.prefetch({printer.pointer(load)}, {1 + ('feature' in load.reads)})")
+        functions += [printer.function(f"prefetch_{name}", "at, query, feature", "query")] * bool(loads)
+    return _Part("\n\n".join(functions), {f"prefetches_{name}": bool(loads) for name, loads in wanted.items()})
+
+
+@functools.lru_cache(maxsize=1024)
+def schedule_source(mask: Mask, signature: Signature) -> Source[ScheduleFacts]:
+    bounds = RowBounds(scan=True)
+    printer = Printer(signature)
+    ever, always, all_visible = bounds.of(mask.keep)[1], bounds.of(mask.full)[0], bounds.of(mask.keep)[0]
+    results = ", ".join(f"(key >= 0) & {printer.name(condition)}" for condition in (ever, always, all_visible))
+    columns = printer.function("classify", "at, first_query, last_query, query, key", results)
+    printer = Printer(signature)
+    anchor = f"(key >= 0) & {printer.name(mask.anchor or const(True))}"
+    scans = any(expr.op.startswith("tile_") and "key" in expr.reads for expr in walk(ever, always, all_visible))
+    text = columns + "\n\n" + printer.function("anchor", "at, query, key", anchor)
+    return Source(text, ScheduleFacts(needs_anchor=mask.anchor is not None, scans_tiles=scans))
+
+
+@functools.lru_cache(maxsize=1024)
+def table_source(function: Expr, signature: Signature) -> Source[None]:
+    """`entry(at, query, key)` gives a function of their distance."""
+    printer = Printer(signature, in_range=["key"])
+    return Source(printer.function("entry", "at, query, key", printer.name(function)), None)

@@ -1,0 +1,37 @@
+"""The arguments of the Hopper backward kernels. See `common/signature.py`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...backward.arguments import Walks
+
+
+class Order(NamedTuple):
+    """The order of the work items. An item is a tile of keys of one head, with one split of its queries."""
+
+    items: Any
+    batches: Any
+    splits: Any  # of the group, times those of the queries
+    key_tiles: Any
+    single_heads: Any  # heads of K, over the whole batch, whose items come head by head
+    last_heads: Any  # the others, whose items are interleaved
+
+
+class QueryShape(NamedTuple):
+    """The last two sizes of dQ."""
+
+    queries: Any
+    features: Any
+
+
+@dataclass(frozen=True)
+class Tiles(Walks):
+    stages: int  # slots in the channel of Q, dO and the row statistics
+    key_stages: int  # slots in that of K and V
+    staged_stages: int  # slots for each warpgroup in that of a bias or mask, or zero for none
+    adds_d_q: bool  # whether this kernel adds to `dq_accum`
+    adds_by_tma: bool  # whether it does so by TMA, or from registers
+    store_bytes: int  # of each row, in the buffer from which dK and dV are stored
+    batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use

@@ -1,0 +1,63 @@
+"""The Hopper backward family: one persistent, warp-specialised kernel for dK and dV, which also adds to dQ."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ....cost.gpus import Gpu
+from ....cost.problem import Problem
+from ....cost.roofline import Estimate
+from ...backward.config import RESERVED_BYTES, Tiling, backward_estimate, with_splits
+from ...family import Family
+from ...portable.backward.config import dq_tiling
+from ..primitives.tma_plan import takes_hopper
+from .config import HopperBackwardConfig, hopper_widths
+from .plan import launch_plan
+
+_ATTAINED_RATE = 0.55
+_WIDE_BYTES = 208 * 1024  # of the operands and the tiles that the warpgroups exchange, for heads above 128
+
+
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
+    if not takes_hopper(problem, gpu) or problem.keys <= 64 or problem.queries <= 32:
+        return
+    if config := next(_fitting(problem, gpu), None):
+        yield from with_splits(
+            replace(config, dq=dq_tiling(problem, gpu)) if problem.deterministic else config, problem
+        )
+
+
+def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
+    """The ways to divide shared memory, best first."""
+    width, _ = hopper_widths(problem.key_size, problem.value_size)
+    if width > 128:  # a thread's registers hold dK or dV, but not both
+        for stored in (128, 64):
+            if _WIDE_BYTES + 2 * 64 * (stored + 4 * problem.row_words) + RESERVED_BYTES <= gpu.shared_bytes:
+                yield HopperBackwardConfig(Tiling(64, 64, 8, 2), None, store_bytes=stored)
+        return
+    rows = 64 * 128 // width
+    staged = (2, 1, 0) if problem.staged_itemsize else (0,)
+    buffers = ((2, 2), (3, 1), (2, 1))
+    for staged_stages, by_tma, (stages, key_stages) in itertools.product(staged, (True, False), buffers):
+        operands = 4 * width * (128 * key_stages + stages * rows)
+        stored = 256 if by_tma else 128
+        exchanged = 2 * 2 * 128 * rows + 2 * 64 * stored
+        fetched = rows * (4 * stages * problem.row_words + staged_stages * 128 * problem.staged_itemsize)
+        if operands + exchanged + fetched + RESERVED_BYTES <= gpu.shared_bytes:
+            yield HopperBackwardConfig(
+                Tiling(128, rows, 8, stages),
+                None,
+                key_stages=key_stages,
+                staged_stages=staged_stages,
+                adds_by_tma=by_tma,
+                store_bytes=stored,
+            )
+
+
+def estimate(config: HopperBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:
+    return backward_estimate(config, problem, gpu, _ATTAINED_RATE)
+
+
+HOPPER_BACKWARD = Family("hopper", "backward", candidates, estimate, launch_plan)

@@ -1,0 +1,102 @@
+"""The launch plan of the Hopper backward kernel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from ....cost.gpus import Gpu
+from ....cost.problem import ceil_div
+from ....ir.analysis.masks import find_mask
+from ....ir.analysis.scores import matrix_load
+from ...backward.call import Backward
+from ...backward.learned_plan import learned_gradients
+from ...backward.plan import begin, prepare_rows, sum_splits, target_of
+from ...codegen.gradient_source import gradient_source
+from ...launch_plan import Buffer, Constants, Descriptor, LaunchPlan
+from ...plan_builder import view
+from ...portable.backward.plan import query_gradient
+from ..primitives.tma_plan import WARPGROUP_ROWS, batch_shares_a_matrix, descriptor, fetchable, staged_descriptor
+from .arguments import Order, QueryShape, Tiles
+from .config import HopperBackwardConfig, hopper_widths
+
+_DQ_BLOCK = (16, 256)  # 64 queries by 64 features of `dq_accum`
+
+
+def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> LaunchPlan:
+    run, forward = begin(call, config), call.forward
+    plan, rows = run.plan, config.dk_dv.step
+    width, value_width = hopper_widths(forward.k.shape[4], forward.v.shape[4])
+    staged = matrix_load(forward.spec.score) if config.staged_stages else None
+    source = gradient_source(forward.spec, run.site.on_hopper(staged))
+    dq_accum = None
+    if plan.has("d_q") and not config.dq:
+        dq_accum = plan.buffer("dq_accum", (*forward.q.shape[:3], run.grid.padded_queries, width), torch.float32)
+    prepare_rows(run, source, width, dq_accum)
+
+    tiles = Tiles(
+        **vars(replace(run.walks(config.dk_dv), key_width=width, value_width=value_width)),
+        stages=config.dk_dv.stages,
+        key_stages=config.key_stages,
+        staged_stages=config.staged_stages,
+        adds_d_q=dq_accum is not None,
+        adds_by_tma=dq_accum is not None and config.adds_by_tma,
+        store_bytes=config.store_bytes,
+        batch_innermost=batch_shares_a_matrix(forward.spec),
+    )
+    targets = {name: target_of(run, name) for name in "kv"}  # the kernel computes dV even where it is not wanted
+    order = _order(config, call, width, gpu)
+    plan.launch(
+        f"{__package__}.kernel:fuseattn_hopper_backward",
+        min(order.items, gpu.multiprocessors),
+        descriptor(fetchable(plan, "q"), rows, width),
+        descriptor(fetchable(plan, "k"), tiles.owned, width),
+        descriptor(fetchable(plan, "v"), tiles.owned, value_width),
+        descriptor(fetchable(plan, "d_out"), rows, value_width),
+        _in_blocks(run.row_stats, (rows,)),
+        staged_descriptor(plan, forward, rows, WARPGROUP_ROWS) if staged else None,
+        _in_blocks(dq_accum, _DQ_BLOCK) if dq_accum and tiles.adds_by_tma else dq_accum,
+        *(descriptor(x, WARPGROUP_ROWS, min(width, config.store_bytes // x.dtype.itemsize)) for x in targets.values()),
+        run.counters,
+        run.row_stats,
+        run.grid,
+        order,
+        run.site.captured,
+        run.queries_to_visit,
+        source,
+        Constants(tiles),
+        num_warps=4,
+        maxnreg=168,
+    )
+    if dq_accum:
+        kernel, blocks = (
+            f"{__package__}.kernel:fuseattn_backward_narrow",
+            math.prod(dq_accum.shape) // math.prod(_DQ_BLOCK),
+        )
+        shape = QueryShape(*forward.q.shape[3:])
+        plan.launch(kernel, blocks, dq_accum, plan.operand("d_q"), run.grid, shape, source.facts.factor, width)
+    for name, target in targets.items():
+        sum_splits(run, name, target)
+    query_gradient(run)
+    learned_gradients(run, gpu)
+    return plan.finish()
+
+
+def _in_blocks(buffer: Buffer, block: tuple[int, ...]) -> Descriptor:
+    """For a buffer whose blocks are contiguous."""
+    shape = (math.prod(buffer.shape) // math.prod(block[1:]), *block[1:])
+    return Descriptor(view(buffer, shape), block, swizzled=False)
+
+
+def _order(config: HopperBackwardConfig, call: Backward, width: int, gpu: Gpu) -> Order:
+    """Where tiles of keys differ in their work, the last heads are interleaved."""
+    batch, heads, groups, queries, _ = call.forward.q.shape
+    key_tiles, last = ceil_div(call.forward.k.shape[3], config.dk_dv.owned), 1
+    if "query" in find_mask(call.forward.spec.score).keep.reads:
+        # Enough for one round of items, and more if their queries and `dq_accum` stay in the L2 cache.
+        cached = gpu.l2_bytes * 2 // 5 // (8 * groups * queries * width)
+        last = min(batch * heads, max(cached, round(gpu.multiprocessors / (key_tiles * config.splits)), 1))
+    items = batch * heads * key_tiles * config.splits
+    return Order(items, batch, config.splits, key_tiles, single_heads=batch * heads - last, last_heads=last)

@@ -1,0 +1,98 @@
+"""A warpgroup's tile of scores: S = score(Q K^T), with whatever else the site's functions read."""
+
+from ...codegen.contract import KeyBits, ScoreInputs
+from ...codegen.helpers import select
+from ...common.walk import key_start
+from ..primitives.channels import stage_of
+from ..primitives.gluon import await_matmuls, constexpr_function, gl, jit, warpgroup_mma
+from ..primitives.matmuls import ROWS, opaque_to_compiler, widened, zeros
+from .state import Counts, Item, Warpgroup
+
+
+@jit
+def start_dots(wg: Warpgroup, item: Item, count: gl.tensor) -> gl.base_value:
+    """Starts Q K^T. The tile of K must have come."""
+    q = wg.channels.q.tiles(opaque_to_compiler(item.q_slot, count))
+    k = wg.channels.k.tiles(wg.channels.k.slot(count))
+    dots = zeros(wg.tiles.keys, 32 if wg.tiles.fp8 else 16)
+    for n in gl.static_range(len(q)):
+        dots = warpgroup_mma(q[n], k[n].permute([1, 0]), dots, use_acc=n > 0, is_async=True)
+    return dots
+
+
+@jit
+def first_dots(wg: Warpgroup, item: Item, count: gl.tensor) -> gl.tensor:
+    """Q K^T for an empty pipeline, where nothing can run beside it."""
+    wg.channels.k.await_filled(count)
+    dots = await_matmuls(0, start_dots(wg, item, opaque_to_compiler(count, count)))
+    wg.channels.k.release(count)
+    return dots
+
+
+@constexpr_function
+def _bit_code(count: int) -> str:
+    """Gives a thread's nth key the nth bit, as a constant that ptxas can see."""
+    return "".join(f"mov.b32 ${n}, {1 << n};" for n in range(count))
+
+
+@constexpr_function
+def _bit_constraints(count: int) -> str:
+    return ",".join(["=r"] * count + ["r"] * count)
+
+
+@jit
+def _key_bits(first_key: gl.tensor, column: gl.tensor) -> KeyBits:
+    """Four threads share a row, and each holds two of every eight keys."""
+    lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+    each: gl.constexpr = column.shape[0] // 4
+    bit = gl.inline_asm_elementwise(_bit_code(each), _bit_constraints(each), [column], gl.int32, True, each)
+    return KeyBits(first_key + (lane & 3) * 2, bit[None, :])
+
+
+@jit
+def key_vectors_of(wg: Warpgroup, count: gl.tensor, column: gl.tensor) -> gl.tuple:
+    stage = stage_of(count, wg.tiles.stages + 1)
+    return [buffer.index(stage).load(column.type.layout)[None, :] for buffer in wg.channels.key_vectors]
+
+
+@jit
+def scores_of(
+    wg: Warpgroup, item: Item, dots: gl.tensor, step: gl.tensor, counts: Counts, MASKED: gl.constexpr
+) -> gl.tensor:
+    """Call `release_staged` once they are no longer needed."""
+    site: gl.constexpr = wg.site
+    query = item.first_query + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
+    first_key = key_start(step, item.walk, wg.schedule, wg.tiles)
+    column = gl.arange(0, wg.tiles.keys, gl.SliceLayout(0, dots.type.layout))
+    bits = _key_bits(first_key, column)
+    vectors = key_vectors_of(wg, counts.kv, column) if MASKED or site.unmasked_reads_vectors else ()
+    staged = ()
+    if wg.tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
+        channel = wg.channels.staged
+        (buffer,) = channel.tiles(channel.await_filled(counts.staged, wg.number))
+        staged = widened(channel.load_tile(buffer, dots))
+    tile = ScoreInputs(dots, key_bits=bits, key_vectors=vectors, staged=staged)
+    if MASKED:
+        scores = site.masked(tile, item.at, query[:, None], (first_key + column)[None, :], wg.captured)
+    else:
+        scores = site.unmasked(tile, item.at, query[:, None], (first_key + column)[None, :], wg.captured)
+    return scores
+
+
+@jit
+def release_staged(wg: Warpgroup, counts: Counts, MASKED: gl.constexpr) -> Counts:
+    if wg.tiles.staged_stages and (MASKED or wg.site.unmasked_reads_staged):
+        wg.channels.staged.release(counts.staged, wg.number)
+        counts = Counts(counts.kv, counts.staged + 1)
+    return counts
+
+
+@jit
+def after_dropout(wg: Warpgroup, item: Item, weights: gl.tensor, step: gl.tensor, count: gl.tensor) -> gl.tensor:
+    if wg.site.has_dropout:
+        query = item.first_query + gl.arange(0, ROWS, gl.SliceLayout(1, weights.type.layout))
+        column = gl.arange(0, wg.tiles.keys, gl.SliceLayout(0, weights.type.layout))
+        key = key_start(step, item.walk, wg.schedule, wg.tiles) + column
+        tile = ScoreInputs(weights, key_vectors=key_vectors_of(wg, count, column))
+        weights = select(wg.site.dropout_mask(tile, item.at, query[:, None], key[None, :], wg.captured), weights, 0.0)
+    return weights

@@ -1,0 +1,1 @@
+"""Prefill whose matmuls take FP8."""

@@ -1,0 +1,1 @@
+"""Decode over a latent cache."""

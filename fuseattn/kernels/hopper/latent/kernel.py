@@ -1,0 +1,74 @@
+"""Latent attention, whose keys begin with its values, on 64 rows of packed heads and a part of the keys.
+
+The loader brings each tile of the cache once. The leading warpgroup computes the weights and passes them to the
+following one, and each sums half of the values' features. The keys are divided and merged as in the portable decode.
+"""
+
+import triton.language as tl
+
+from ...common.signature import Operand, ScheduleTable
+from ...portable.decode.arguments import DecodeGrid, Partial
+from ...portable.decode.kernel import Results
+from ...portable.decode.stream_k import Batch, segment_of, share_of
+from ..primitives.channels import allocate_barriers, allocate_channel
+from ..primitives.gluon import fence_async_shared, gl, jit
+from ..primitives.matmuls import ROWS
+from .compute import follow, lead
+from .loader import load
+from .state import Counts, Exchange, Program
+
+
+@jit
+def _each_segment(program: Program, ROLE: gl.constexpr) -> None:
+    """Every partition finds the segments for itself, so none has to be told them."""
+    share = program.share
+    offset, count = share.offset, share.first_sequence * 0
+    for n in tl.range(share.end_sequence - share.first_sequence, disable_licm=True):
+        sequence = share.first_sequence + n
+        segment, offset = segment_of(sequence, offset, share, program.batch, program.site, program.tiles)
+        earlier = Counts(tiles=count, messages=count + n)
+        if ROLE == "lead":
+            lead(program, segment, earlier)
+        elif ROLE == "follow":
+            follow(program, segment, earlier)
+        else:
+            load(program, segment, earlier)
+        count += segment.end_step - segment.first_step
+
+
+@jit
+def fuseattn_hopper_latent(
+    q: gl.tuple,
+    k: gl.base_value,
+    v: gl.base_value,
+    out: gl.tuple,
+    row_out: gl.tuple,
+    partial: gl.tuple,
+    grid: gl.tuple,
+    captured: gl.tuple,
+    schedule: gl.tuple,
+    site: gl.constexpr,
+    tiles: gl.constexpr,
+) -> None:
+    """It takes the arguments of the portable decode kernel, but K and V as TMA descriptors."""
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
+    q_for_values = gl.allocate_shared_memory(v.dtype, [ROWS, tiles.value_width], swizzled)
+    q_for_keys = gl.allocate_shared_memory(v.dtype, [ROWS, tiles.key_width], swizzled)
+    cache = allocate_channel((v, k), tiles.stages, tiles.keys, READERS=2, ONLY_MATMULS=True)
+    exchange = Exchange(
+        weights=gl.allocate_shared_memory(v.dtype, [ROWS, tiles.keys], swizzled),
+        rows=gl.allocate_shared_memory(gl.float32, [2, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        barriers=allocate_barriers(2, 1),
+    )
+    q, grid = Operand(*q), DecodeGrid(*grid)
+    batch = Batch(grid, captured, ScheduleTable(*schedule))
+    sequences = gl.arange(0, max(tiles.stream_k_sequences, 1), gl.BlockedLayout([1], [32], [4], [0]))
+    share = share_of(sequences, batch, site, tiles)
+    results = Results(Operand(*out), Operand(*row_out), Partial(*partial), grid)
+    program = Program(q, q_for_values, q_for_keys, cache, exchange, results, share, batch, site, tiles)
+    fence_async_shared()
+    gl.warp_specialize(
+        [(_each_segment, (program, "lead")), (_each_segment, (program, "follow")), (_each_segment, (program, "load"))],
+        [4, 4 if tiles.loader == "copy" else 1],
+        [232, 40],
+    )

@@ -1,0 +1,1 @@
+"""The families in plain Triton, for any GPU."""

@@ -1,0 +1,1 @@
+"""The gradients, each with one writer."""

@@ -1,0 +1,37 @@
+"""A configuration of the portable backward kernels."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from ....cost.gpus import Gpu
+from ....cost.problem import Problem, power_of_two
+from ...backward.config import RESERVED_BYTES, BackwardConfig, Tiling, row_width
+
+
+@dataclass(frozen=True)
+class PortableBackwardConfig(BackwardConfig):
+    passes: int = 1  # two where the registers cannot hold dK beside dV
+
+
+def dk_dv_tiling(problem: Problem, gpu: Gpu) -> Tiling:
+    return _tiling(problem, gpu, problem.keys, problem.queries)
+
+
+def dq_tiling(problem: Problem, gpu: Gpu) -> Tiling:
+    return _tiling(problem, gpu, problem.queries, problem.keys)
+
+
+def _tiling(problem: Problem, gpu: Gpu, owned_length: int, stepped_length: int) -> Tiling:
+    widths = row_width(problem)
+    if problem.itemsize == 2:
+        tiles = [(128, 64), (64, 64), (64, 32)] if widths <= 256 else [(128, 32), (64, 32)]
+    else:
+        tiles = [(64, 32)] if widths <= 128 else []
+    for (owned, step), stages in itertools.product((*tiles, (32, 32), (16, 16)), (3, 2)):
+        owned, step = min(owned, power_of_two(owned_length)), min(step, power_of_two(stepped_length))
+        buffered = ((owned + stages * step) * widths + 2 * owned * step) * problem.itemsize
+        if buffered + stages * owned * step * 4 * problem.score_loads + 2 * RESERVED_BYTES <= gpu.shared_bytes:
+            return Tiling(owned, step, 8 if owned * (widths + 2 * step) * problem.itemsize >= 2**16 else 4, stages)
+    return Tiling(16, 16, 4, 1)

@@ -1,0 +1,30 @@
+"""The portable backward family: one kernel for dK and dV and one for dQ, for any GPU and any problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ....cost.gpus import Gpu
+from ....cost.problem import Problem
+from ....cost.roofline import Estimate
+from ...backward.config import backward_estimate, row_width, with_splits
+from ...family import Family
+from .config import PortableBackwardConfig, dk_dv_tiling, dq_tiling
+from .plan import launch_plan
+
+_ATTAINED_RATE = 0.35
+
+
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableBackwardConfig]:
+    passes = 1 + (row_width(problem) > 256)
+    return with_splits(
+        PortableBackwardConfig(dk_dv_tiling(problem, gpu), dq_tiling(problem, gpu), passes=passes), problem
+    )
+
+
+def estimate(config: PortableBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:
+    return backward_estimate(config, problem, gpu, _ATTAINED_RATE, config.passes)
+
+
+# Its estimate leaves out the kernel for dQ, so it cannot be compared with another family's.
+PORTABLE_BACKWARD = Family("portable", "backward", candidates, estimate, launch_plan, is_last_resort=True)

@@ -1,0 +1,188 @@
+"""One kernel for dK and dV, and one for dQ, in plain Triton. `backward/scores.py` has the equations.
+
+Each gradient has one writer, so every run gives the same bits.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...backward.arguments import RowGrid
+from ...backward.row_stats import RowStats, as_columns, as_rows, load_row_stats
+from ...backward.scores import Indices, recompute_weights, score_gradients
+from ...backward.tiles import Inputs, Span, load_pair
+from ...backward.walk import masked_if_huge, plan_walk, step_start, steps_of
+from ...codegen.contract import Head, ScoreInputs
+from ...common.coordinates import KV_LEN, Q_LEN, head_of, kv_head, rows_of
+from ...common.matmul import matmul
+from ...common.signature import Operand, ScheduleTable
+
+
+class _OwnedKeys(NamedTuple):
+    k: tl.tensor
+    v: tl.tensor
+    at: Head  # the first of the heads of Q that the program takes
+    key: tl.tensor
+    position: tl.tensor  # of the walk
+
+
+class _OwnedQueries(NamedTuple):
+    q: tl.tensor
+    d_out: tl.tensor
+    stats: RowStats
+    at: Head
+    query: tl.tensor
+    position: tl.tensor  # of the walk
+
+
+@triton.jit
+def _store(tile: tl.tensor, target: Operand, at: Head, row: tl.tensor, length: tl.tensor, SIZE: tl.constexpr) -> None:
+    feature = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(rows_of(target, at, row[:, None], feature), tile, (row[:, None] < length) & (feature < SIZE))
+
+
+@triton.jit
+def _sweep_queries(
+    sums: tl.tuple,
+    owned: _OwnedKeys,
+    inputs: Inputs,
+    schedule: ScheduleTable,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    captured: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Adds to dK and dV. The tiles of scores are transposed, with a row for each key."""
+    d_k, d_v = sums
+    checks: tl.constexpr = tiles.needs_bounds_check
+    for step in range(first_step, end_step):
+        n = tl.cast(step, tl.uint32)
+        at = Head(owned.at.batch, owned.at.head, owned.at.group + (n % tiles.heads).to(tl.int32))
+        first = step_start((n // tiles.heads).to(tl.int32), owned.position, schedule, tiles)
+        query = first + tl.arange(0, tiles.step)
+        span = Span(first, tl.arange(0, tiles.step), captured[Q_LEN])
+        q, d_out = load_pair(inputs.q, inputs.d_out, at, span, tiles, MASKED and checks)
+        stats = as_rows(load_row_stats(inputs.row_stats, at, query, inputs.grid))
+        indices = Indices(at, query[None, :], owned.key[:, None])
+        dots = matmul(owned.k, tl.trans(q), None, tiles.precision)
+        weights, derivative = recompute_weights(ScoreInputs(dots), stats, indices, captured, site, checks, MASKED)
+        d_weights = matmul(owned.v, tl.trans(d_out), None, tiles.precision)
+        weights, d_scores = score_gradients(
+            weights, derivative, d_weights, stats.delta, None, indices, captured, site, checks, MASKED
+        )
+        d_v = matmul(weights.to(d_out.dtype), d_out, d_v, tiles.precision)
+        d_k = matmul(d_scores.to(q.dtype), q, d_k, tiles.precision)
+    return d_k, d_v
+
+
+@triton.jit
+def fuseattn_backward_keys(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    d_k: tl.tuple,
+    d_v: tl.tuple,
+    row_stats: tl.tensor,
+    counters: tl.tensor,
+    grid: tl.tuple,
+    captured: tl.tuple,
+    schedule: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    """The gradients' group axis runs over the splits. The work for one that is None is dead code."""
+    grid, schedule = RowGrid(*grid), ScheduleTable(*schedule)
+    inputs = Inputs(Operand(*q), Operand(*k), Operand(*v), Operand(*d_out), row_stats, grid)
+    splits = grid.groups // tiles.heads * tiles.query_splits
+    split, owner = tl.program_id(0) % splits, tl.program_id(0) // splits // grid.tiles
+    first = tl.program_id(0) // splits % grid.tiles * tiles.owned
+    at = Head(owner // grid.heads, owner % grid.heads, split // tiles.query_splits * tiles.heads)
+    key = first + tl.arange(0, tiles.owned)
+    walk = masked_if_huge(plan_walk(at, first, captured[KV_LEN], captured[Q_LEN], schedule, tiles), counters, site)
+    steps = steps_of(walk, split % tiles.query_splits, tiles)
+    span = Span(first, tl.arange(0, tiles.owned), captured[KV_LEN])
+    k_tile, v_tile = load_pair(inputs.k, inputs.v, kv_head(at), span, tiles, tiles.needs_bounds_check)
+    owned = _OwnedKeys(k_tile, v_tile, at, key, walk.position)
+    sums = (tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32))
+    if tiles.masks or tiles.needs_bounds_check or site.unmasked_scale is not None:
+        sums = _sweep_queries(
+            sums, owned, inputs, schedule, steps.first, steps.first_unmasked, captured, site, tiles, True
+        )
+    if tiles.scheduled or not tiles.masks:
+        sums = _sweep_queries(
+            sums, owned, inputs, schedule, steps.first_unmasked, steps.end, captured, site, tiles, False
+        )
+    k_sum, v_sum = sums
+    part = Head(at.batch, at.head, split)
+    if d_k is not None:
+        _store(k_sum * site.factor, Operand(*d_k), part, key, captured[KV_LEN], tiles.key_size)
+    if d_v is not None:
+        _store(v_sum, Operand(*d_v), part, key, captured[KV_LEN], tiles.value_size)
+
+
+@triton.jit
+def _sweep_keys(
+    d_q: tl.tensor,
+    owned: _OwnedQueries,
+    inputs: Inputs,
+    schedule: ScheduleTable,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    captured: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tensor:
+    shared = kv_head(owned.at)
+    checks: tl.constexpr = tiles.needs_bounds_check
+    for step in range(first_step, end_step):
+        first = step_start(tl.cast(step, tl.int32), owned.position, schedule, tiles)
+        key = first + tl.arange(0, tiles.step)
+        span = Span(first, tl.arange(0, tiles.step), captured[KV_LEN])
+        k, v = load_pair(inputs.k, inputs.v, shared, span, tiles, MASKED and checks)
+        indices = Indices(owned.at, owned.query[:, None], key[None, :])
+        dots = matmul(owned.q, tl.trans(k), None, tiles.precision)
+        weights, derivative = recompute_weights(ScoreInputs(dots), owned.stats, indices, captured, site, checks, MASKED)
+        d_weights = matmul(owned.d_out, tl.trans(v), None, tiles.precision)
+        _, d_scores = score_gradients(
+            weights, derivative, d_weights, owned.stats.delta, None, indices, captured, site, checks, MASKED
+        )
+        d_q = matmul(d_scores.to(k.dtype), k, d_q, tiles.precision)
+    return d_q
+
+
+@triton.jit
+def fuseattn_backward_queries(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    d_q: tl.tuple,
+    row_stats: tl.tensor,
+    counters: tl.tensor,
+    grid: tl.tuple,
+    captured: tl.tuple,
+    schedule: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    grid, schedule = RowGrid(*grid), ScheduleTable(*schedule)
+    inputs = Inputs(Operand(*q), Operand(*k), Operand(*v), Operand(*d_out), row_stats, grid)
+    at = head_of(tl.program_id(0) // grid.tiles, grid.heads, grid.groups)
+    first = (grid.tiles - 1 - tl.program_id(0) % grid.tiles) * tiles.owned
+    query = first + tl.arange(0, tiles.owned)
+    walk = masked_if_huge(plan_walk(at, first, captured[Q_LEN], captured[KV_LEN], schedule, tiles), counters, site)
+    span = Span(first, tl.arange(0, tiles.owned), captured[Q_LEN])
+    q_tile, d_out_tile = load_pair(inputs.q, inputs.d_out, at, span, tiles, tiles.needs_bounds_check)
+    stats = as_columns(load_row_stats(row_stats, at, query, grid))
+    owned = _OwnedQueries(q_tile, d_out_tile, stats, at, query, walk.position)
+    total = tl.zeros(q_tile.shape, tl.float32)
+    if tiles.masks or tiles.needs_bounds_check or site.unmasked_scale is not None:
+        total = _sweep_keys(total, owned, inputs, schedule, 0, walk.masked_steps, captured, site, tiles, True)
+    if tiles.scheduled or not tiles.masks:
+        total = _sweep_keys(total, owned, inputs, schedule, walk.masked_steps, walk.steps, captured, site, tiles, False)
+    _store(total * site.factor, Operand(*d_q), at, query, captured[Q_LEN], tiles.key_size)

@@ -1,0 +1,1 @@
+"""Split-K and stream-K decode."""

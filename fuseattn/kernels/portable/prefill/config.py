@@ -1,0 +1,64 @@
+"""A configuration of the portable forward kernels, with the shared memory and the time that it takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ....cost.gpus import Gpu
+from ....cost.limits import RESERVED_BYTES, fits_schedule, fits_shared_memory
+from ....cost.problem import Problem, power_of_two
+from ....cost.roofline import Execution
+from ....cost.steps import overlapped, prologue_and_epilogue_seconds, row_seconds
+
+
+@dataclass(frozen=True)
+class PortableConfig:
+    rows: int  # of a tile of scores
+    keys: int
+    warps: int
+    stages: int  # of Triton's pipeline
+
+    def fits(self, problem: Problem, gpu: Gpu) -> bool:
+        return fits_shared_memory(self.shared_bytes(problem), gpu) and fits_schedule(problem, self.rows, self.keys)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        key_width, value_width = power_of_two(problem.key_size), power_of_two(problem.value_size)
+        queries = key_width + value_width * problem.latent
+        buffered = self.stages * self.keys * (key_width + value_width) + self.rows * (queries + self.keys)
+        loaded = self.stages * self.rows * self.keys * 4 * problem.score_loads
+        for work, width in ((problem.on_keys, key_width), (problem.on_values, value_width)):
+            if work:  # a gather spends half of its stages on the indices
+                loaded += (self.stages - 1) // (1 + work.gathers) * self.keys * width * work.loaded_bytes
+                buffered -= (self.stages - 1) * self.keys * width * work.stored
+        return buffered * problem.itemsize + loaded + RESERVED_BYTES
+
+    def execution(self, problem: Problem, gpu: Gpu) -> Execution:
+        step = self.step_seconds(problem, gpu)
+        return Execution(
+            "prefill",
+            self.rows,
+            self.keys,
+            step_seconds=step,
+            item_seconds=step + prologue_and_epilogue_seconds(problem, self.rows, gpu),
+            tiles_in_flight=self.stages - 1,
+            occupancy=self.occupancy(problem, gpu),
+        )
+
+    def step_flops(self, problem: Problem) -> int:
+        width = power_of_two(problem.key_size) + power_of_two(problem.value_size) * (1 + problem.latent)
+        return 2 * self.rows * self.keys * width
+
+    def step_seconds(self, problem: Problem, gpu: Gpu) -> float:
+        rate = gpu.half_flops * 0.575 if problem.itemsize == 2 else gpu.single_flops * 0.31
+        matmuls = self.step_flops(problem) / (rate if self.rows >= 64 else rate / 2)
+        each_score = 22 + 2 * problem.score_operations + 16 * problem.score_loads
+        softmax = self.rows * self.keys * each_score / gpu.single_flops
+        fixed = max(self.rows, 32) * 900 / gpu.single_flops
+        on_keys = row_seconds(problem.on_keys, self.keys * problem.key_size, gpu)
+        on_values = row_seconds(problem.on_values, self.keys * problem.value_size, gpu)
+        return (overlapped(1.5, matmuls, softmax) + fixed) * gpu.multiprocessors + on_keys + on_values
+
+    def occupancy(self, problem: Problem, gpu: Gpu) -> int:
+        threads = 32 * self.warps
+        registers = min(255, 64 + self.rows * (power_of_two(problem.value_size) + 2 * self.keys) // threads)
+        return max(1, min(gpu.shared_bytes // self.shared_bytes(problem), 65536 // (threads * registers)))

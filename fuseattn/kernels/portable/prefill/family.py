@@ -1,0 +1,29 @@
+"""The portable prefill family: plain Triton, for any GPU and any problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ....cost.gpus import Gpu
+from ....cost.problem import Problem, power_of_two
+from ....cost.roofline import Estimate, roofline
+from ...family import Family
+from .config import PortableConfig
+from .plan import launch_plan
+
+
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
+    width = power_of_two(problem.value_size)
+    if problem.itemsize == 2:
+        tiles = [(128, 64, 8 if width > 64 else 4), (64, 64, 4), (64, 32, 4)] if width <= 128 else [(64, 32, 8)]
+    else:
+        tiles = [(64, 32, 4 if width <= 64 else 8)] if width <= 128 else []
+    configs = (PortableConfig(*tile, stages) for tile in (*tiles, (32, 32, 4), (16, 16, 4)) for stages in (3, 2))
+    return (config for config in configs if config.fits(problem, gpu))
+
+
+def estimate(config: PortableConfig, problem: Problem, gpu: Gpu) -> Estimate:
+    return roofline(config.execution(problem, gpu), problem, gpu)
+
+
+PORTABLE = Family("portable", "prefill", candidates, estimate, launch_plan)

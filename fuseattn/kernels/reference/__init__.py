@@ -1,0 +1,1 @@
+"""Attention with torch operators, in blocks. It runs on any device."""

@@ -1,0 +1,37 @@
+"""Registers an operator's backward formula, and has it refuse the tangents that it cannot carry.
+
+`torch.library.register_autograd` drops the tangent of a dual tensor without a word, and has no place for a check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import torch_private as private
+
+
+def register_autograd(
+    library: torch.library.Library,
+    name: str,
+    backward: Callable[..., Any],
+    setup_context: Callable[..., Any] | None = None,
+) -> None:
+    kernel = private.autograd_kernel(getattr(torch.ops.fuseattn, name).default, backward, setup_context)
+
+    def checked(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        if private.is_in_dual_level() and any(map(_has_tangent, args)):  # `torch.func.jvp` opens a level too
+            raise NotImplementedError("fused attention has no forward-mode derivative: run the unfused model for that")
+        return kernel(keys, *args)
+
+    library.impl(name, checked, "Autograd", with_keyset=True)
+
+
+def _has_tangent(argument: Any) -> bool:
+    if isinstance(argument, (list, tuple)):
+        return any(map(_has_tangent, argument))
+    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None

@@ -1,0 +1,141 @@
+"""Takes one candidate through the stages: match, absorb, plan and splice."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..cost.problem import Problem
+from ..cost.roofline import Estimate
+from ..options import Options
+from .absorb.caches import with_cache_loads
+from .absorb.epilogue import with_epilogue
+from .absorb.prologue import with_prologues
+from .match.contractions import Candidate
+from .match.matcher import match
+from .match.result import Match, NoMatch
+from .planning import Hardware, Planner
+from .rewrite.splice import Choice, Splicer
+from .trace import locate
+from .trace.refusal import Refusal
+from .trace.sizes import Sizes
+from .trace.values import Trace, Value
+from .traffic.traffic import Traffic
+
+_SMALL_MATRIX_BYTES = 2**25  # on a CPU, blocks of queries are faster from here on
+
+
+class Fused(NamedTuple):
+    match: Match
+    plans: list[tuple[Choice, Estimate, Problem]]  # for each of its attentions
+    is_left_to_torch: bool  # see `Fusion`
+
+
+class Fuser:
+    def __init__(
+        self,
+        trace: Trace,
+        sizes: Sizes,
+        splicer: Splicer,
+        traffic: Traffic,
+        options: Options,
+        hardware: Hardware,
+        candidates: Sequence[Candidate],
+    ) -> None:
+        self._trace, self._sizes, self._splicer, self._traffic = trace, sizes, splicer, traffic
+        self._options, self._hardware = options, hardware
+        # By each second matmul:
+        self._next_step = {one.second.result: then.second.result.step for one, then in itertools.pairwise(candidates)}
+        self._siblings: dict[Value, list[Candidate]] = {}  # the others that read its softmax, if all can be fused
+        self._no_gain: dict[Value, Refusal] = {}
+        groups: dict[tuple[Value, ...], list[Candidate]] = {}
+        for candidate in candidates:
+            groups.setdefault(tuple(candidate.normalisers), []).append(candidate)
+        for group in (group for group in groups.values() if len(group) > 1):
+            with contextlib.suppress(Exception):  # each site meets the same refusal or fault again, and reports it
+                self._join(group)
+
+    def _join(self, group: list[Candidate]) -> None:
+        """If one reader is left to Inductor, the weights are in memory anyway, and fusing another gains nothing."""
+        others = {one.second.result: [other for other in group if other is not one] for one in group}
+        found = [match(one, self._sizes, others[one.second.result]) for one in group]
+        if len(matches := [one for one in found if isinstance(one, Match)]) < len(group):
+            return
+        for candidate, matched in zip(group, matches, strict=True):
+            try:
+                self._check_gain(matched, self._planner(candidate))
+            except Refusal as refusal:
+                self._no_gain[candidate.second.result] = refusal
+        if self._no_gain.keys().isdisjoint(others):
+            self._siblings |= others
+
+    def fused(self, candidate: Candidate) -> Fused | NoMatch:
+        """With a mask from another graph followed to its sources, or failing that loaded as it arrives."""
+        if refusal := self._no_gain.get(candidate.second.result):
+            raise refusal
+        if self._trace.subgraphs:
+            with contextlib.suppress(Refusal):
+                return self._fused(replace(candidate, crosses_subgraphs=True))
+        return self._fused(candidate)
+
+    def _fused(self, candidate: Candidate) -> Fused | NoMatch:
+        """With its prologue and epilogue if the graph allows that, and else without."""
+        planner, siblings = self._planner(candidate), self._siblings.get(candidate.second.result, [])
+        if isinstance(plain := match(candidate, self._sizes, siblings), NoMatch):
+            return plain
+        self._check_gain(plain, planner)
+        # Without our kernels, torch runs its own attention best, and Inductor the elementwise work.
+        has_no_kernels = self._options.is_for_inductor and not self._hardware.runs_kernels(plain.attentions[0].device)
+        defers = has_no_kernels and not self._hardware.is_pretended
+        is_left_to_torch = has_no_kernels and _is_torchs(candidate) and self._suits_torch(candidate)
+
+        def splice(found: Match) -> Fused:
+            plans = [planner.plan(attention) for attention in found.attentions]
+            if not (defers and is_left_to_torch):
+                self._splicer.splice(found, [choice for choice, _, _ in plans])
+            return Fused(found, plans, is_left_to_torch)
+
+        # The backward pass reads the operands and the result as the matmuls see them, and so does sharding.
+        if not (defers or plain.trains or plain.attentions[0].sharding.mesh is not None):
+            before = self._next_step.get(candidate.second.result)
+            widest = with_epilogue(plain, candidate, self._sizes, siblings, before, planner.pays)
+            widest = with_prologues(self._with_cache_loads(plain, widest, planner), self._sizes, planner.pays)
+            if widest is not plain:
+                with contextlib.suppress(Refusal):
+                    return splice(widest)
+        return splice(plain)
+
+    def _suits_torch(self, candidate: Candidate) -> bool:
+        """Where torch has no fused kernel for a call, as with dropout on a CPU, it builds the matrix of scores."""
+        matrices = self._traffic.own_kernels(candidate.normalisers)
+        is_small = all(self._traffic.stored_bytes(matrix) <= _SMALL_MATRIX_BYTES for matrix in matrices)
+        return is_small and not self._options.batch_invariant
+
+    def _planner(self, candidate: Candidate) -> Planner:
+        return Planner(self._sizes, self._options, self._hardware, allows_tf32=not _is_torchs(candidate))
+
+    def _check_gain(self, found: Match, planner: Planner) -> None:
+        eager_bytes = self._traffic.eager_bytes(found.region | found.bypassed)
+        for attention in found.attentions:
+            # Eager too reads an operand that arrives broadcast once for each head, though it is stored only once.
+            operands = [operand.view.value for operand in attention.operands]
+            repeats = sum(self._traffic.broadcast_bytes(x) - self._traffic.stored_bytes(x) for x in operands)
+            planner.check_gain(attention, eager_bytes + repeats)
+
+    def _with_cache_loads(self, plain: Match, longer: Match, planner: Planner) -> Match:
+        """A cache that is written to before the epilogue ends can be read in place only without that epilogue."""
+        passed = self._trace.values[plain.result.value.position : longer.result.value.position]
+        choices = [longer, plain] if any(value.memory.external and value.step.writes for value in passed) else [longer]
+        in_place = max(
+            (with_cache_loads(found, planner.variant_of) for found in choices),
+            key=lambda found: sum(map(bool, found.attentions[0].spec.operands)),
+        )
+        pays = in_place is longer or planner.reads_in_place(in_place.attentions[0], longer.attentions[0])
+        return in_place if pays else longer
+
+
+def _is_torchs(candidate: Candidate) -> bool:
+    return locate.is_torch_attention(candidate.normalisers[0].step.node)

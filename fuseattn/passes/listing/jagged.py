@@ -1,0 +1,30 @@
+"""Attention over nested tensors. It has no dense decomposition, so it is found in the FX graph, by name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from torch import fx
+
+from ... import torch_private as private
+from ..trace import locate
+from ..trace.refusal import Refusal
+
+_MATMUL = re.compile(r"\b(matmul|bmm|mm|einsum|linear)\b")
+
+
+def refusal() -> Refusal:
+    hint = "torch's operators for nested tensors run instead; their values() under a document mask would fuse"
+    return Refusal("its tensors are nested (jagged)", hint)
+
+
+def attentions(graph: fx.Graph) -> Iterator[fx.Node]:
+    feeding: set[fx.Node] = set()  # a matmul
+    for node in filter(locate.touches_nested, reversed(graph.nodes)):
+        name = locate.target_name(node)
+        feeds = not feeding.isdisjoint(node.users)
+        if feeds or _MATMUL.search(name):
+            feeding.add(node)
+        if any(known in name for known in private.TORCH_ATTENTION_NAMES) or (feeds and "softmax" in name.lower()):
+            yield node

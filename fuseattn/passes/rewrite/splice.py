@@ -1,0 +1,254 @@
+"""Puts the operator into the FX graph in place of a matched region."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+
+from ...ir.analysis.masks import Mask, find_mask
+from ...ir.build import rewrite
+from ...ir.expr import Expr, load, scalar
+from ...ir.policy import Policy
+from ...ir.primitives import Scalar
+from ...ir.text import mask_text, spec_text
+from ...torch_private import guards_are_checked
+from ..index.lowering import Slots
+from ..match.result import Attention, Match
+from ..sharding.shards import Sharding
+from ..trace import subgraphs
+from ..trace.refusal import Refusal
+from ..trace.sizes import Sizes, product
+from ..trace.values import Step, Trace, Value
+from . import legality
+from .aliasing import note_late_reads
+from .emit import Emitter
+from .guards import guard_site
+from .local_tensors import unwrapped, wrapped
+from .prune import needed_nodes, prune
+from .range_checks import emit_check
+from .zero_gradients import with_zero_gradients
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one attention is to be called."""
+
+    policy: Policy
+    schedule_tile: tuple[int, int] | None  # if its mask is worth a tile schedule
+    # The fields of the spec that are settled only once the site is planned:
+    tf32: bool = False
+    residual: bool = False
+
+
+class Splicer:
+    """Takes sites in the order in which they run, so that a later one can share what an earlier one emitted."""
+
+    def __init__(self, trace: Trace, sizes: Sizes) -> None:
+        self._trace, self._sizes = trace, sizes
+        self._shared: dict[Hashable, fx.Node] = {}
+        self._order = {node: float(step.number) for node, step in trace.steps.items()}
+        self._ends: set[Step] = set()
+        self._moved: dict[fx.Node, fx.Node] = {}  # from a replaced node to the one that took its place
+        graphs = {node.graph for node in trace.steps}
+        self._dead_before = {graph: set(graph.nodes) - needed_nodes(graph, trace.steps, {}) for graph in graphs}
+
+    def splice(self, match: Match, choices: list[Choice]) -> None:
+        """Raises `Refusal`, or on a fault anything else, with the graph as it was."""
+        end = match.result.value.step
+        replaced = [match.result.value, *(view.value for a in match.attentions for view in a.row_outputs)]
+        stale = legality.dependents(self._trace, replaced, match.region | match.bypassed, end)
+        inputs = [value for attention in match.attentions for value in attention.inputs]
+        legality.check_replaceable(stale, inputs, match.region, end, match.trains)
+        if end in self._ends:
+            raise Refusal(
+                "it shares one operator of the graph with another attention", "write the two as separate calls"
+            )
+        emit = Emitter(self._trace, self._sizes, end, stale, self._moved, match.trains)
+        shared = dict(self._shared)
+        try:
+            self._emit_results(emit, match, choices, shared)
+            moves = [
+                (home, emit.value(value))
+                for value in sorted(stale, key=lambda value: value.position)
+                for home, _ in value.homes
+                if home.graph is emit.graph and self._later_users(home, end)
+            ]
+            if not moves:
+                raise Refusal(
+                    "no node of the graph holds its result alone", "take the tensor out of the module's tuple"
+                )
+            if not guards_are_checked():
+                guard_site(emit, match)
+        except BaseException:
+            emit.undo()
+            raise
+        self._shared = shared
+        self._ends.add(end)
+        readers = (*match.region, *match.bypassed, *emit.replayed, *_shared_producers(match, choices))
+        note_late_reads(self._trace, readers, len(self._trace.steps) if match.trains else end.number)
+        for old, new in moves:
+            self._redirect(old, new, end)
+        for value in stale:
+            value.homes = [(emit.known[value], end.number)] if value in emit.known else []
+        for value in replaced:
+            value.replaced = True
+        for node in emit.added:
+            self._order[node] = end.number
+
+    def _later_users(self, node: fx.Node, end: Step) -> list[fx.Node]:
+        return [user for user in node.users if self._order.get(user, end.number) > end.number]
+
+    def _redirect(self, old: fx.Node, new: fx.Node, end: Step) -> None:
+        # Without these, AOTAutograd's cache is bypassed.
+        new.meta.update({key: old.meta[key] for key in ("example_value", "val") if key in old.meta})
+        for user in self._later_users(old, end):
+            user.replace_input_with(old, new)
+        self._moved[old] = new
+
+    def _emit_results(
+        self, emit: Emitter, match: Match, choices: list[Choice], shared: dict[Hashable, fx.Node]
+    ) -> None:
+        parts = []
+        for attention, choice in zip(match.attentions, choices, strict=True):
+            results = _emit_call(emit, match, attention, choice, shared)
+            axes = attention.axes
+            parts.append(emit.shaped_like(emit.item(results, 0), (*axes.rows, axes.feature), match.result))
+            for n, view in enumerate(attention.row_outputs):
+                row = emit.shaped_like(emit.call(aten.select.int, emit.item(results, 1), 4, n), axes.rows, view)
+                row = emit.with_strides_of(emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value)
+                emit.known[view.value] = wrapped(emit, row, view, attention.sharding)
+        total = functools.reduce(functools.partial(emit.call, aten.add.Tensor), parts)
+        if len(parts) > 1:
+            total = emit.call(aten.to.dtype, total, match.result.value.dtype)
+        total = with_zero_gradients(emit, total, match)
+        result = match.result.value
+        sharding = match.attentions[0].sharding
+        emit.known[result] = wrapped(emit, emit.with_strides_of(total, result), match.result, sharding)
+        for value in (result, *(view.value for attention in match.attentions for view in attention.row_outputs)):
+            if match.trains and not value.fake.requires_grad:
+                emit.known[value] = emit.call(aten.detach.default, emit.known[value])
+        if not emit.end.grad_enabled and any(step.grad_enabled for step in result.memory.changes):
+            # Autograd forbids such a write to a view that was made under no_grad.
+            emit.known[result] = emit.call(aten.detach.default, emit.known[result])
+
+    def erase_dead_code(self) -> None:
+        origins = {new: old for old, new in self._moved.items()}
+        narrowed = True
+        while narrowed:
+            for graph, dead_before in self._dead_before.items():
+                prune(graph, needed_nodes(graph, self._trace.steps, origins), dead_before)
+            narrowed = any(list(map(subgraphs.drop_unread, self._trace.subgraphs.values())))
+
+
+def _shared_producers(match: Match, choices: list[Choice]) -> Iterator[Value]:
+    """The producers of a schedule's tensors. An earlier site may have made the schedule, from equal producers."""
+    for attention, choice in zip(match.attentions, choices, strict=True):
+        if choice.schedule_tile is not None:
+            for value in _own_slots(find_mask(attention.spec.score), attention.slots)[1].tensors:
+                yield from value.cache_key_values()
+
+
+def _may_be_overwritten(match: Match) -> bool:
+    """Whether anything can write to the result before the backward pass, which a matmul would allow."""
+    memory = match.result.value.memory
+    return len(match.attentions) == 1 and (bool(memory.changes) or any(value.escapes for value in memory.values))
+
+
+def _emit_call(
+    emit: Emitter, match: Match, attention: Attention, choice: Choice, shared: dict[Hashable, fx.Node]
+) -> fx.Node:
+    def once(where: Emitter, key: Hashable, make: Callable[[Emitter], fx.Node]) -> fx.Node:
+        # Inductor does not merge identical calls of a custom operator.
+        if (where.graph, key) not in shared:
+            shared[where.graph, key] = make(where)
+        return shared[where.graph, key]
+
+    axes, device = attention.axes, attention.device
+    operands = [_emit_operand(emit, attention, which) for which in range(3)]
+    for check in attention.checks:
+        once(
+            emit.beside(check.indices),
+            check,
+            functools.partial(emit_check, check=check, attention=attention, followed=match.bypassed),
+        )
+    spec = replace(attention.spec, tf32=choice.tf32, residual=choice.residual)
+    arguments = (
+        *operands,
+        *_captured(emit, attention.slots, device, attention.sharding),
+        spec_text(spec, choice.policy),
+    )
+    attend = functools.partial(emit.call, torch.ops.fuseattn.attention.default)
+    if attention.trains:
+        attend = functools.partial(
+            emit.call, torch.ops.fuseattn.trainable_attention.default, exposed=_may_be_overwritten(match)
+        )
+    if choice.schedule_tile is None:
+        return attend(*arguments)
+    mask, slots = _own_slots(find_mask(attention.spec.score), attention.slots)
+    read = frozenset().union(*(root.reads for root in mask.roots)) | {"query", "key"}
+    sizes = tuple(axes.size(name) if name in read else 1 for name in ("batch", "head", "group", "query", "key"))
+    tile = list(choice.schedule_tile)
+    schedule = once(
+        emit.outermost(slots.tensors),
+        (mask, tuple(map(Value.cache_key, slots.tensors)), tuple(slots.scalars), sizes, choice.schedule_tile),
+        lambda outer: outer.call(
+            torch.ops.fuseattn.tile_schedule.default,
+            *_captured(outer, slots, device, attention.sharding),
+            mask_text(mask),
+            outer.shape(sizes),
+            tile,
+            device,
+        ),
+    )
+    return attend(*arguments, emit.passed_in(schedule), tile)
+
+
+def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
+    groups, view, dtype = attention.axes.of_operand(which), attention.operands[which].view, attention.dtypes[which]
+    if which == 0 and attention.rest_of_q:
+        axes = attention.axes
+        parts = [
+            emit.arranged(unwrapped(emit, x.value, attention.sharding), x, (*axes.rows, features), dtype, range(5))
+            for x, features in ((view, axes.feature), (attention.rest_of_q.view, axes.rest))
+        ]
+        return emit.call(aten.cat.default, parts, 4)
+    if attention.spec.operands[which] is None:
+        node = emit.arranged(
+            unwrapped(emit, view.value, attention.sharding), view, groups, dtype, expand=(3, 4) if which else range(5)
+        )
+        return (
+            emit.call(aten.detach.default, node) if emit.trains and attention.operands[which].stops_gradients else node
+        )
+    shape = emit.shape([product(variable.size for variable in group) for group in groups])
+    return emit.call(aten.empty_strided.default, shape, [0] * 5, dtype=dtype, device=attention.device)
+
+
+def _captured(
+    emit: Emitter, slots: Slots, device: torch.device, sharding: Sharding
+) -> tuple[list[fx.Node], list[object]]:
+    def on_device(value: Value) -> fx.Node:
+        node = unwrapped(emit, value, sharding)
+        return node if value.fake.device == device else emit.call(aten._to_copy.default, node, device=device)
+
+    return [on_device(value) for value in slots.tensors], emit.shape(slots.scalars)
+
+
+def _own_slots(mask: Mask, slots: Slots) -> tuple[Mask, Slots]:
+    """The mask with its slots numbered afresh, so that it is the same in every layer that shares it."""
+    own, done = Slots(), dict[Expr, Expr]()
+
+    def renumbered(expr: Expr) -> Expr | None:
+        if expr.op == "load":
+            return load(own.tensor(slots.tensors[expr.slot]), expr.dtype, (done[at] for at in expr.args))
+        if expr.op == "scalar":
+            return scalar(own.scalar(slots.scalars[expr.slot]), expr.value_as(Scalar).positive)
+        return None
+
+    keep, full = rewrite(mask.keep, renumbered, done), rewrite(mask.full, renumbered, done)
+    return Mask(keep, full, mask.anchor and rewrite(mask.anchor, renumbered, done)), own

@@ -1,0 +1,1 @@
+"""Runs a call: picks a family and a configuration, and launches their plan."""

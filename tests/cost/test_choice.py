@@ -1,0 +1,103 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fuseattn.cost.gpus import GPUS, KIB, MIB, DeviceProperties, identify
+from fuseattn.cost.problem import Problem
+from fuseattn.kernels.hopper.forward.config import head_chunks
+from fuseattn.runtime.families import ranked
+
+H100 = GPUS["H100"]
+PREFILL = Problem(heads=16, group=4, queries=4096, keys=4096, key_size=128, value_size=128, itemsize=2)
+DECODE = replace(PREFILL, heads=8, queries=1, keys=65536)
+
+
+def choose(problem, gpu):
+    return ranked(problem, gpu)[0].estimate
+
+
+def test_the_ridge():
+    assert round(H100.ridge) == 295
+
+
+@pytest.mark.parametrize(
+    "problem, gpu, kernel",
+    [
+        (PREFILL, "H100", "hopper"),
+        (PREFILL, "H200", "hopper"),
+        (PREFILL, "A100", "portable"),
+        (PREFILL, "B200", "portable"),
+        (replace(PREFILL, itemsize=4), "H100", "portable"),
+        (replace(PREFILL, tma=False), "H100", "portable"),
+        (DECODE, "H100", "decode"),
+        (replace(DECODE, queries=8), "L4", "decode"),
+    ],
+)
+def test_the_kernel_follows_shape_and_gpu(problem, gpu, kernel):
+    assert ranked(problem, GPUS[gpu])[0].family.name == kernel
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+def test_decode_packs_a_group_and_splits_only_to_fill_the_gpu(gpu):
+    plan = ranked(DECODE, gpu)[0].config
+    assert plan.packed == 4 and 1 < plan.splits * DECODE.heads <= 4 * gpu.multiprocessors and plan.splits > 1
+    assert ranked(replace(DECODE, heads=2048, keys=2048), gpu)[0].config.splits == 1
+
+
+def test_predictions_respect_the_roofline():
+    flops = 4 * 64 * 4096**2 * 128
+    assert 1 < choose(PREFILL, H100).seconds / (flops / H100.half_flops) < 2
+    assert 1 < choose(DECODE, H100).seconds / (DECODE.key_bytes / H100.bandwidth) < 1.3
+    assert choose(DECODE, H100).hbm_bytes == DECODE.key_bytes + DECODE.query_bytes
+    assert choose(replace(PREFILL, density=0.5), H100).seconds < 0.6 * choose(PREFILL, H100).seconds
+
+
+def test_one_tile_past_a_wave_costs_a_wave():
+    wave = replace(PREFILL, heads=1, group=H100.multiprocessors, queries=128)
+    assert choose(replace(wave, group=wave.group + 1), H100).seconds > 1.3 * choose(wave, H100).seconds
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    st.builds(
+        Problem,
+        heads=st.integers(1, 70_000),
+        group=st.integers(1, 128),
+        queries=st.integers(1, 40) | st.integers(1, 200_000),
+        keys=st.integers(1, 200_000),
+        key_size=st.integers(1, 256),
+        value_size=st.integers(1, 256),
+        itemsize=st.sampled_from([2, 4]),
+        packable=st.booleans(),
+        score_loads=st.integers(1, 2) | st.just(0),
+        schedule_tile=st.sampled_from([None, (128, 128), (192, 64)]),
+    ),
+    st.sampled_from(list(GPUS.values())),
+    st.sampled_from([None, "prefill", "decode"]),
+)
+def test_every_problem_has_a_plan_that_fits(problem, gpu, variant):
+    plan = ranked(problem, gpu, variant)[0]
+    assert variant in (None, plan.family.variant) and plan.estimate.variant == plan.family.variant
+    assert plan.config.shared_bytes(problem) <= gpu.shared_bytes and plan.estimate.seconds > 0
+
+
+def test_head_chunks():
+    assert [head_chunks(n) for n in (8, 40, 64, 72, 96, 104, 192)] == [
+        (16,), (32, 16), (64,), (64, 16), (64, 32), (128,), (128, 64),
+    ]  # fmt: skip
+
+
+def test_a_known_gpu_takes_its_row_and_another_an_estimate():
+    assert identify(DeviceProperties("NVIDIA H100 80GB HBM3", (9, 0), 132, 50 * MIB, 227 * KIB)) == H100
+    pcie = identify(DeviceProperties("NVIDIA H100 PCIe", (9, 0), 114, 50 * MIB, 227 * KIB, 2e12))
+    assert (pcie.bandwidth, pcie.half_flops) == (2e12, pytest.approx(H100.half_flops * 114 / 132))
+    l40 = identify(DeviceProperties("NVIDIA L40S", (8, 9), 142, 96 * MIB, 99 * KIB))
+    assert l40.half_flops == pytest.approx(GPUS["RTX 4090"].half_flops * 142 / 128)
+
+
+def test_a_window_in_decode_reads_only_its_keys():
+    windowed = replace(DECODE, density=256 / DECODE.keys)
+    assert choose(windowed, H100).hbm_bytes == DECODE.query_bytes + 8 * 256 * 2 * 128 * 2
+    assert choose(replace(PREFILL, density=0.5), H100).hbm_bytes == PREFILL.query_bytes + PREFILL.key_bytes

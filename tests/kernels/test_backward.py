@@ -1,0 +1,158 @@
+"""Each backward kernel against eager: on a GPU, or in Triton's interpreter as test_interpreter.py runs it."""
+
+import pytest
+import torch
+
+from dispatchers import forcing_backward
+from forms import FORMS, LEARNED
+from fuseattn.kernels.backward import learned_plan, schedule_plan
+from fuseattn.kernels.devices import INTERPRETING
+from support import Recording, assert_trains, gradients, qkv
+
+pytestmark = [] if INTERPRETING else [pytest.mark.gpu]
+DEVICE = "cpu" if INTERPRETING else "cuda"
+HAS_HOPPER = not INTERPRETING and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+on_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="sm_90")
+each_kernel = pytest.mark.parametrize("kernel", ["portable", pytest.param("hopper", marks=on_hopper)])
+ALL = FORMS | LEARNED
+# What a form needs to show anything. With a number or two for a gradient, eager's error is too much a matter of luck.
+LEAST_SIZES = {"power_of_the_distance": {"heads": 12, "queries": 61, "keys": 71}} | {
+    form: {"batch": 2} for form in ("padded_with_lowest", "padded_with_infinity", "bias", "row_and_key_terms")
+}
+
+
+@pytest.fixture(autouse=True)
+def schedule_short_masks_too(monkeypatch):
+    monkeypatch.setattr(schedule_plan, "_MIN_TILES", 2)
+
+
+def operands(dtype=torch.float16, **sizes):
+    if INTERPRETING:
+        usual = {"queries": 131, "keys": 141, "batch": 1, "heads": 2, "kv_heads": 1, "size": 16}
+    else:  # more tiles than multiprocessors
+        usual = {"queries": 900, "keys": 1001, "batch": 5, "heads": 12, "kv_heads": 4, "size": 64}
+    return qkv(**usual | sizes, dtype=dtype, device=DEVICE)
+
+
+def check(kernel, form, q, k, v, frozen=(), **changes):
+    attend, extras = ALL[form](q, k)
+
+    def program(*args):
+        return attend(*(x.detach() if n in frozen else x for n, x in enumerate(args)))
+
+    with forcing_backward(kernel, **changes) as launched:
+        assert_trains(program, q, k, v, *extras)
+        if not INTERPRETING:  # the second call reuses the prepared launch
+            assert_trains(program, q.neg_(), k, v, *extras)
+    assert [plan.family.name for plan in launched] == [kernel]
+    return launched[0]
+
+
+@each_kernel
+@pytest.mark.parametrize("form", ALL)
+def test_masks_and_scores(kernel, form):
+    check(kernel, form, *operands(**LEAST_SIZES.get(form, {}) if INTERPRETING else {}))
+
+
+@on_hopper
+@pytest.mark.parametrize("form", ["dense", "documents", "softcap", "padded_with_lowest", "weights_dropped"])
+@pytest.mark.parametrize("size, queries, keys", [(128, 896, 1024), (256, 900, 1001)])
+def test_wider_heads_in_bfloat16(form, size, queries, keys):
+    check("hopper", form, *operands(torch.bfloat16, size=size, queries=queries, keys=keys))
+
+
+@on_hopper
+@pytest.mark.parametrize("form", ["bias", "mask_tensor", "boolean_tensor"])
+@pytest.mark.parametrize("size", [64, 128])
+def test_matrices_fetched_by_tma(form, size):
+    assert check("hopper", form, *operands(keys=1008, size=size)).staged_stages
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("form", ["padded_with_lowest", "table"])
+def test_types(form, dtype):
+    check("portable", form, *operands(dtype, **{"batch": 2, "queries": 40, "keys": 50} if INTERPRETING else {}))
+
+
+@pytest.mark.parametrize(
+    "kernel, size, value_size",
+    [
+        *(("portable", *sizes) for sizes in ((13, 7), (192, 128), (256, 256))),
+        *(
+            pytest.param("hopper", *sizes, marks=on_hopper)
+            for sizes in ((8, 24), (80, 80), (128, 40), (192, 128), (64, 256))
+        ),
+    ],
+)
+def test_head_sizes(kernel, size, value_size):
+    check(kernel, "causal", *operands(size=size, value_size=value_size, **({"queries": 33} if INTERPRETING else {})))
+
+
+@each_kernel
+@pytest.mark.parametrize("form, queries, keys", [("dense", 40, 129), ("causal", 128, 256), ("causal", 100, 101)])
+def test_lengths(kernel, form, queries, keys):
+    check(kernel, form, *operands(queries=queries, keys=keys, batch=1, heads=1, kv_heads=1))
+
+
+@each_kernel
+@pytest.mark.parametrize("group_splits, query_splits", [(1, 1), (2, 1), (1, 8)])
+def test_splits(kernel, group_splits, query_splits):
+    check(kernel, "causal", *operands(heads=4, kv_heads=1), group_splits=group_splits, query_splits=query_splits)
+
+
+@pytest.mark.parametrize(
+    "kernel, frozen",
+    [
+        ("portable", (0, 1, 2)),
+        ("portable", (0, 1)),
+        ("portable", (1, 2)),
+        pytest.param("hopper", (0, 2), marks=on_hopper),
+    ],
+)
+def test_only_some_gradients(kernel, frozen):
+    check(kernel, "bias", *operands(), frozen=frozen)
+
+
+@each_kernel
+def test_strided_operands(kernel):
+    q, k, v = operands(batch=2, heads=2, kv_heads=2)
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    check(kernel, "causal", q, k.mT.contiguous().mT, torch.cat([v, v], -1)[..., 1::2])
+
+
+@each_kernel
+def test_huge_tied_scores(kernel):
+    """The keys have much in common, which magnifies any error in the sum of a row's gradients."""
+    q, k, v = operands(torch.float16 if INTERPRETING else torch.bfloat16, size=16)
+    q = torch.zeros_like(q).scatter_(3, q.argmax(3, keepdim=True), 1024.0)
+    check(kernel, "dense", q, torch.randint_like(k, 32, 48), v)
+
+
+def test_a_table_that_the_scores_index():
+    def program(q, k, v, table):
+        s = q @ k.mT
+        return (s / 4 + table[(s > 0).long()]).softmax(-1) @ v
+
+    q, k, v = (x.round() for x in operands(queries=40, keys=50, batch=2, heads=1, kv_heads=1))  # exact signs
+    assert_trains(program, q, k, v, torch.randn(2).to(q))
+
+
+def test_a_gather_in_several_passes(monkeypatch):
+    monkeypatch.setattr(learned_plan, "_MAX_STAGED", 1)
+    check("portable", "indexed_table", *operands())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["causal", "table", "indexed_table"])
+def test_deterministic_runs_agree_bit_for_bit(form, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    q, k, v = operands(torch.bfloat16)
+    program, extras = ALL[form](q, k)
+    compiled = torch.compile(program, backend=Recording())
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (gradients(compiled, (q, k, v, *extras))[1] for _ in range(4))
+        assert_trains(program, q, k, v, *extras)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))

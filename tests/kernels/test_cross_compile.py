@@ -1,0 +1,183 @@
+"""The kernels, compiled for GPUs that need not be present."""
+
+import itertools
+import math
+import re
+
+import pytest
+import torch
+
+import ptx
+from caches import CACHES, LATENT, over_cache
+from dispatchers import forcing, of
+from forms import FORMS, attend, rotary_tables, rotated
+from fuseattn.cost.gpus import GPUS
+
+cross = pytest.importorskip("cross", reason="needs Triton")
+
+
+def compiled(form, gpu, queries, keys, size, value_size=None, dtype=torch.bfloat16, trains=False):
+    shapes = (2, 16, queries, size), (2, 4, keys, size), (2, 4, keys, value_size or size)
+    q, k, v = (torch.empty(shape, dtype=dtype, requires_grad=trains) for shape in shapes)
+    program, extras = FORMS[form](q, k)
+    return cross.kernels_of(program, (q, k, v, *extras), GPUS[gpu])
+
+
+def assert_fenced(kernel):
+    """Only the release of a buffer that matmuls alone have read may go without a proxy fence."""
+    from fuseattn.kernels.hopper.primitives import channels
+
+    events = ptx.events(kernel.asm["ptx"])
+    signals = list(ptx.hand_overs(events))
+    unfenced = [signal.origins[0] for signal, is_fenced in signals if not is_fenced]
+    assert len(signals) >= 6 and all(ptx.lies_in(origin, channels.Channel.release_slot) for origin in unfenced), (
+        unfenced
+    )
+    fenced_release = any(
+        signal.passes_through(channels.Channel.release_slot) and signal.passes_through(channels.hand_over)
+        for signal, _ in signals
+    )
+    assert fenced_release == any(event.passes_through(channels.Channel.load_tile) for event in events)
+
+
+@pytest.mark.parametrize(
+    "form, size, value_size",
+    [
+        ("dense", 64, 64),
+        ("causal", 64, 64),
+        ("causal", 80, 80),
+        ("causal", 128, 128),
+        ("causal", 192, 128),
+        ("causal", 256, 256),
+        ("padded_with_lowest", 128, 128),
+        ("bias", 64, 64),
+        ("window", 64, 64),
+    ],
+)
+def test_hopper_neither_spills_nor_serialises_its_matmuls(form, size, value_size):
+    kernel = compiled(form, "H100", 3072, 3072, size, value_size)[-1]
+    assert kernel.name == "fuseattn_hopper_prefill"
+    assert kernel.metadata.shared <= GPUS["H100"].shared_bytes
+    assert cross.spilled_bytes(kernel) == 0
+    code = cross.instructions(kernel)
+    waits = sum(line.startswith("WARPGROUP.DEPBAR") for line in code)
+    assert 0 < 2 * waits < sum("HGMMA" in line for line in code)
+    assert any("UTMALDG" in line for line in code) and any("USETMAXREG" in line for line in code)
+    assert_fenced(kernel)
+
+
+def test_the_softmax_runs_while_a_matmul_is_in_flight():
+    code = cross.instructions(compiled("causal", "H100", 3072, 3072, 128)[-1])
+    waits = [n for n, line in enumerate(code) if line.startswith("WARPGROUP.DEPBAR")]
+    overlapped = [code[start:stop] for start, stop in itertools.pairwise(waits) if code[start].endswith("0x1")]
+    assert overlapped and all(sum("MUFU.EX2" in line for line in lines) >= 64 for lines in overlapped)
+
+
+@pytest.mark.parametrize("form, size", [("causal", 128), ("bias", 64)])
+def test_a_warp_that_seeks_new_maxima_waits_for_no_other(form, size):
+    """Warps take that branch alone, so a barrier in it would hang."""
+    code = cross.instructions(compiled(form, "H100", 3072, 3072, size)[-1])
+    skipped = [code[n : int(line.split()[-1], 16) // 16] for n, line in enumerate(code) if re.search(r"\bBRA\b", line)]
+    slow_paths = [
+        lines
+        for lines in skipped
+        if sum("MUFU.EX2" in line for line in lines) >= 32 and not any("HGMMA" in line for line in lines)
+    ]
+    assert len(slow_paths) >= 2 and not any(line.startswith("BAR") for lines in slow_paths for line in lines)
+
+
+def test_rotary_queries_and_a_gate_are_loaded_in_wide_pieces():
+    def program(q, k, v, cos, sin, gate):
+        return attend(rotated(q, cos, sin), k, v) * gate.sigmoid()
+
+    q, k, v, gate = (torch.empty(2, 16, 3072, 128, dtype=torch.bfloat16) for _ in range(4))
+    (kernel,) = cross.kernels_of(program, (q, k, v, *rotary_tables(q), gate), GPUS["H100"])
+    loads = [line for line in cross.instructions(kernel) if "LDG" in line and "UTMA" not in line]
+    assert kernel.name == "fuseattn_hopper_prefill"
+    assert any(".128" in line for line in loads) and not any(".U16" in line for line in loads)
+    assert_fenced(kernel)
+
+
+@pytest.mark.parametrize("gpu", ["A100", "L4", "B200"])
+@pytest.mark.parametrize(
+    "queries, size, dtype",
+    [(2048, 128, torch.float16), (2048, 256, torch.bfloat16), (2048, 64, torch.float32), (1, 256, torch.float16)],
+)
+def test_portable_kernels_fit_shared_memory(gpu, queries, size, dtype):
+    kernels = compiled("causal", gpu, queries, 2048, size, dtype=dtype)
+    assert [kernel.name for kernel in kernels] == (
+        ["fuseattn_decode", "fuseattn_merge"] if queries == 1 else ["fuseattn_prefill"]
+    )
+    assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
+
+
+@pytest.mark.parametrize("form, size", [("bias", 64), ("causal", 128), ("dense", 256)])
+def test_the_hopper_backward_keeps_its_matmuls_asynchronous(form, size):
+    kernels = {kernel.name: kernel for kernel in compiled(form, "H100", 2048, 2048, size, trains=True)}
+    kernel = kernels["fuseattn_hopper_backward"]
+    code = cross.instructions(kernel)
+    assert kernel.metadata.shared <= GPUS["H100"].shared_bytes and cross.spilled_bytes(kernel) <= 32
+    assert 0 < 3 * sum(line.startswith("WARPGROUP.DEPBAR") for line in code) < sum("HGMMA" in line for line in code)
+    assert_fenced(kernel)
+
+
+@pytest.mark.parametrize("gpu, size, dtype", [("A100", 128, torch.float16), ("L4", 256, torch.bfloat16)])
+def test_the_portable_backward_fits_shared_memory(gpu, size, dtype):
+    kernels = compiled("dense", gpu, 2048, 2048, size, dtype=dtype, trains=True)
+    assert {"fuseattn_backward_keys", "fuseattn_backward_queries"} < {kernel.name for kernel in kernels}
+    assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
+
+
+@pytest.mark.parametrize("lengths", [1, 64], ids=["equal", "unequal"])
+def test_the_latent_kernel_does_not_spill(lengths, request):
+    if lengths > 1 and not cross.triton.__version__.startswith("3.6."):
+        request.applymarker(pytest.mark.xfail(reason="Triton 3.8 spills 288 bytes in the loop over sequences"))
+    q, kv = (torch.empty(64, *shape, 576, dtype=torch.bfloat16) for shape in ((128, 1), (1001,)))
+    with forcing(of("latent", lambda config: config.splits == 1)):
+        kernel = cross.kernels_of(LATENT["one tensor"][0], (q, torch.ones(lengths).long(), 512, kv), GPUS["H100"])[0]
+    assert kernel.name == "fuseattn_hopper_latent"
+    assert_fenced(kernel)
+    assert kernel.metadata.shared <= GPUS["H100"].shared_bytes and cross.spilled_bytes(kernel) == 0
+
+
+def test_the_fp8_kernel_neither_spills_nor_shuffles_nor_takes_exponentials():
+    q, k, v = (torch.empty(1, 16, 16384, 128, dtype=torch.bfloat16) for _ in "qkv")
+    *quantisers, kernel = cross.kernels_of(FORMS["causal"](q, k)[0], (q, k, v), GPUS["H100"], fp8_prefill=True)
+    code = cross.instructions(kernel)
+    assert [quantiser.name for quantiser in quantisers] == ["fuseattn_quantise"] * 3
+    assert kernel.metadata.shared <= GPUS["H100"].shared_bytes and cross.spilled_bytes(kernel) == 0
+    assert 0 < 2 * sum(line.startswith("WARPGROUP.DEPBAR") for line in code) < sum("QGMMA" in line for line in code)
+    assert sum("SHFL.IDX" in line for line in code) < 16 and sum("MUFU.EX2" in line for line in code) < 32
+    assert_fenced(kernel)
+
+
+@pytest.mark.parametrize("name, wide_load", [("paged", "LDGSTS.E.BYPASS.128"), ("fp8_per_tensor", "LDG.E.64")])
+def test_hopper_prefill_reads_a_cache_in_wide_pieces(name, wide_load, caches_in_place):
+    q, k, v = (torch.zeros(2, 16, 1024, 128, dtype=torch.bfloat16) for _ in "qkv")
+    read, stored = CACHES[name](k, v)
+    kernel = cross.kernels_of(over_cache(read), (q, torch.ones(2).long(), *stored), GPUS["H100"])[-1]
+    assert kernel.name == "fuseattn_hopper_prefill" and kernel.metadata.shared <= GPUS["H100"].shared_bytes
+    assert sum(wide_load in line for line in cross.instructions(kernel)) >= 16
+    assert_fenced(kernel)
+
+
+@pytest.mark.parametrize("size, value_size, dtype", [(40, 24, torch.bfloat16), (32, 64, torch.float32)])
+def test_tiles_of_two_widths_steer_clear_of_a_fault_in_ptxas(size, value_size, dtype, high_precision):
+    """Rows that are no multiple of 16 are not pipelined, so their tiles could share a buffer. A refusal would warn."""
+    with forcing(of("portable", lambda config: config.rows == 64)):
+        (kernel,) = compiled("causal", "H100", 2048, 2048, size, value_size, dtype)
+    assert kernel.name == "fuseattn_prefill" and "wgmma" in kernel.asm["ptx"]
+    assert ("cvt.rna.tf32" in kernel.asm["ptx"]) == (dtype == torch.float32)
+
+
+def test_layers_share_one_kernel_and_one_schedule():
+    def layers(x, valid):
+        for _ in range(3):
+            x = (x @ x.mT).masked_fill(~valid, -math.inf).softmax(-1) @ x
+        return x
+
+    args = torch.empty(2, 2, 1024, 32, dtype=torch.float16), torch.ones(2, 1, 1, 1024, dtype=torch.bool)
+    with forcing(of("portable")):
+        kernels = cross.kernels_of(layers, args, GPUS["A100"])
+    assert [kernel.name for kernel in kernels[:2]] == ["fuseattn_classify_tiles", "fuseattn_list_tiles"]
+    assert kernels[2:] == [kernels[2]] * 3

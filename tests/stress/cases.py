@@ -1,0 +1,242 @@
+"""The stress suite's cases. Each kernel meets every value of each of its axes, in seeded combinations."""
+
+import contextlib
+import itertools
+import random
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import torch
+
+from caches import CACHES, in_pages, latent, over_cache
+from dispatchers import forcing, forcing_backward, of
+from forms import ABSORBED, FORMS, LEARNED
+from fuseattn.passes import planning
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+PLANS = {
+    "hopper": of("hopper", lambda config: config.loader == "tma"),
+    "staged": of("hopper", lambda config: config.staged_stages > 0),
+    "gathering": of("hopper", lambda config: config.loader != "tma"),
+    "fp8": of("fp8"),
+    "portable": of("portable"),
+    "decode": of("decode", lambda config: config.splits == 1 and not config.stream_k),
+    "split": of("decode", lambda config: config.splits > 1),
+    "shared": of("decode", lambda config: config.stream_k > 0),
+    "latent": of("latent"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    forward: str  # a key of `PLANS`
+    form: str  # of a mask, of a cache, or of how latent keys are stored
+    heads: tuple[int, int, int] = (4, 16, 8)  # the batch, the heads of Q and those of K
+    lengths: tuple[int, int] = (1101, 1203)
+    sizes: tuple[int, int] = (128, 128)
+    dtype: torch.dtype = BF16
+    layout: str = "contiguous"
+    data: str = "normal"
+    rank: int = 0  # which of the forward plans that fit, counted round from the fastest
+    backward: str | None = None
+    learns: bool = False  # whether the form's own tensors take gradients
+    residual: bool = False
+    deterministic: bool = False
+
+    def __str__(self):
+        words = [self.forward, self.form, "x".join(map(str, self.sizes)), str(self.dtype)[6:], self.layout, self.data]
+        words += [f"backward_{self.backward}"] * bool(self.backward)
+        return "-".join(words + [flag for flag in ("learns", "residual", "deterministic") if getattr(self, flag)])
+
+    def build(self, device):
+        """The program, and its arguments. Q comes first."""
+        (batch, heads, kv_heads), (queries, keys), (size, value_size) = self.heads, self.lengths, self.sizes
+        shapes = (batch, heads, queries, size), (batch, kv_heads, keys, size), (batch, kv_heads, keys, value_size)
+        q, k, v = (torch.randn(shape, device=device) for shape in shapes)
+        DATA[self.data](q, k, v)
+        q, k, v = (LAYOUTS[self.layout](x.to(self.dtype)) for x in (q, k, v))
+        lengths = torch.randint(max(queries, 9), keys + 1, (batch,), device=device)
+        if self.forward == "latent":
+            program, store = _LATENT[self.form]
+            return program, (q, lengths[:1] if self.form == "equal" else lengths, value_size, *store(k))
+        if self.form in CACHES:
+            read, stored = CACHES[self.form](k, v)
+            return over_cache(read), (q, lengths, *stored)
+        program, extras = (FORMS | LEARNED | ABSORBED)[self.form](q, k)
+        return program, (q, k, v, *extras)
+
+    @contextlib.contextmanager
+    def planned(self):
+        """Makes the operators take this case's kernels, and checks that they did."""
+        choices = {"pays_to_absorb": lambda *_: True, "pays_to_keep_residual": lambda *_: self.residual}
+        choices["pays_to_read_in_place"] = lambda *_: True
+        with (
+            mock.patch.multiple(planning, **choices),
+            forcing(PLANS[self.forward], self.rank) as forward,
+            forcing_backward(self.backward) as backward,
+        ):
+            yield
+        assert forward and {plan.family.name for plan in backward} == {self.backward} - {None}
+
+
+def _with_scores(heights):
+    """Adds to every row's scores, through the first feature, a height for each key's place from zero to one."""
+
+    def add(q, k, v):
+        q[..., 0] = 4
+        k[..., 0] = heights(torch.linspace(0, 1, k.shape[2], device=k.device)) * q.shape[3] ** 0.5 / 4
+
+    return add
+
+
+def _huge_rows(q, k, v):
+    q[:, :, 5::97] *= 400
+
+
+DATA = {
+    "normal": lambda q, k, v: None,
+    "sink": _with_scores(lambda place: (place == 0) * 9.0),
+    # The kernels take the keys from the last to the first, and a lazy softmax must rescale several times on the way.
+    "rising": _with_scores(lambda place: 40 - 80 * place),
+    "falling": _with_scores(lambda place: 80 * place - 40),
+    "huge": _huge_rows,
+}
+
+
+def _amid_nans(x, margin):
+    """Whatever is read from outside the tensor spreads."""
+    padded = torch.nn.functional.pad(x, (margin, margin, 3, 200), value=torch.nan)
+    return padded[:, :, 3:-200, margin:-margin]
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "heads_inner": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "amid_nans": lambda x: _amid_nans(x, 16),
+    "unaligned": lambda x: _amid_nans(x, 1),
+}
+
+
+def _latent_dots(q, width, kv):
+    return torch.einsum("bhid,bjd->bhij", q, kv) / 24, kv[..., :width]
+
+
+_IN_ONE_PIECE = latent(_latent_dots), lambda k: (k[:, 0],)
+_LATENT = {
+    "equal": _IN_ONE_PIECE,
+    "unequal": _IN_ONE_PIECE,
+    "pages": (
+        latent(lambda q, width, pool, table: _latent_dots(q, width, pool[table].flatten(1, 3))),
+        lambda k: in_pages((k,), 16),
+    ),
+}
+
+
+def _crossed(base, **axes):
+    """As many cases as the longest axis has values. The others repeat theirs, in a seeded order."""
+    count, chance = max(map(len, axes.values())), random.Random(str(base))
+    columns = {name: chance.sample((list(values) * count)[:count], count) for name, values in axes.items()}
+    return [replace(base, **{name: column[n] for name, column in columns.items()}) for n in range(count)]
+
+
+def _alike(*sizes):
+    return [(size, size) for size in sizes]
+
+
+_HALVES, _SIZES = (BF16, F16), [*_alike(64, 128, 256, 80, 32, 96), (192, 128)]
+_SCORES, _ALIGNED = ("normal", "sink", "rising", "falling"), ("contiguous", "heads_inner", "amid_nans")
+_RAGGED = [(1101, 1203), (1280, 1280), (1153, 1153), (1087, 1345)]
+_ROWS_OF_16_BYTES = [(1101, 1296), (1280, 1280)]
+_MATRICES = ("bias", "mask_tensor", "boolean_tensor", "float32_bias")
+_MASKS = [form for form in FORMS if form not in _MATRICES]
+_ANY = {"dtype": _HALVES, "layout": list(LAYOUTS), "data": _SCORES, "lengths": _RAGGED, "rank": (0, 1, 0, 2, 3)}
+_FROM_MEMORY = _ANY | {"lengths": _ROWS_OF_16_BYTES, "rank": (0, 1)}
+_PAGED = {"lengths": [(1101, 1296)], "dtype": _HALVES, "data": _SCORES, "rank": (0, 1)}
+_TRAINING = {"residual": (True, False), "data": (*_SCORES, "huge"), "rank": (0,)}
+_STEP = {"layout": list(LAYOUTS), "data": _SCORES, "rank": (0, 1, 2), "sizes": _SIZES[:3]}
+
+GROUPS = {
+    "prefill": _crossed(Case("hopper", ""), form=_MASKS, sizes=_SIZES, **_ANY),
+    "matrices": [
+        case
+        for size, forms in ((64, _MATRICES), (128, _MATRICES), (256, _MATRICES[:3]))  # or no plan fits
+        for case in _crossed(Case("staged", "", sizes=(size, size)), **_FROM_MEMORY, form=forms)
+    ],
+    "absorbed": _crossed(
+        Case("hopper", ""),
+        form=("rotary", "partial_rotary", "gate", "residual_after_the_merge"),
+        sizes=_alike(64, 96, 128),
+        layout=_ALIGNED,
+        data=_SCORES,
+    ),
+    "gathering": _crossed(
+        Case("gathering", ""),
+        form=("paged", "pages_of_twelve", "slots", "fp8_per_token", "int8_per_token", "paged_fp8"),
+        sizes=_alike(64, 128),
+        **_PAGED,
+    ),
+    "fp8": _crossed(
+        Case("fp8", ""),
+        form=("causal", "steep_bias", "padded_with_lowest", "documents", "bias", "rotary", "fp8_per_token", "paged"),
+        sizes=_alike(64, 128),
+        lengths=_ROWS_OF_16_BYTES,
+        layout=_ALIGNED,
+    ),
+    "portable": _crossed(
+        Case("portable", "", heads=(2, 16, 8)),
+        **_ANY | {"dtype": (*_HALVES, F32)},
+        form=("causal", "padded_with_lowest", "documents", "bias", "log_buckets", "rotary_keys"),
+        sizes=[*_alike(64, 128, 256), (40, 24)],
+    ),
+    "decode": _crossed(Case("decode", "", (100, 8, 4), (1, 701)), form=("dense", "alibi", "rotary_keys"), **_STEP),
+    "split": _crossed(
+        Case("split", "", (3, 16, 4), (3, 9001)), form=("window", "table", "sink_and_logsumexp", "softcap"), **_STEP
+    ),
+    "shared": _crossed(
+        Case("shared", "", (37, 8, 2), (2, 2064)),
+        form=("cache_position", "padded_with_lowest", "paged", "fp8_per_token", "paged_fp8"),
+        **_STEP | {"layout": _ALIGNED},
+    ),
+    "latent": [
+        *_crossed(Case("latent", "", (150, 128, 1), (1, 1104), (576, 512)), form=list(_LATENT), data=_SCORES),
+        *_crossed(Case("latent", "", (5, 40, 1), (2, 9001), (288, 264)), form=("equal", "unequal"), rank=(0, 1)),
+    ],
+    "backward": _crossed(
+        Case("hopper", "", backward="hopper"),
+        **_ANY | _TRAINING,
+        form=("dense", "causal", "window", "padded_with_lowest", "padded_with_infinity", "documents", "alibi"),
+        sizes=_SIZES,
+    ),
+    "backward of other weights": _crossed(
+        Case("hopper", "", backward="hopper"),
+        form=("softcap", "weights_dropped", "sink_and_logsumexp", "documents"),
+        sizes=_alike(256, 64, 128, 256),
+        residual=(True, False),
+        data=_SCORES,
+    ),
+    "backward of matrices": _crossed(
+        Case("staged", "", backward="hopper"),
+        form=_MATRICES,
+        sizes=_alike(64, 128),
+        lengths=_ROWS_OF_16_BYTES,
+        deterministic=(False, True),
+        data=_SCORES,
+    ),
+    "deterministic": _crossed(
+        Case("hopper", "", backward="hopper", deterministic=True), form=("causal", "dense"), sizes=_alike(64, 256)
+    ),
+    "learned": _crossed(
+        Case("hopper", "", backward="hopper", learns=True),
+        form=("table", "bias", "scale_for_each_head", "forgetting"),
+        sizes=_alike(64, 128),
+        data=("normal", "sink"),
+    ),
+    "portable backward": _crossed(
+        Case("portable", "", heads=(2, 16, 8), backward="portable"),
+        **_ANY | _TRAINING | {"dtype": (*_HALVES, F32)},
+        form=("causal", "padded_with_lowest", "documents", "bias"),
+        sizes=[*_alike(64, 128), (40, 24)],
+    ),
+}
+# The slowest to compile come first, so that parallel workers end together.
+CASES = sorted(itertools.chain(*GROUPS.values()), key=lambda case: not case.backward)
