@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    timed = ("attention", "models", "serving", "fp8", "softmax", "shared_maximum", "cost_model")
-    for name in (*timed, "memory", "loss_curve", "compile_time", "chart"):
+    timed = ("attention", "models", "default_mode", "serving", "fp8", "softmax", "shared_maximum", "cost_model")
+    for name in (*timed, "sinks", "memory", "loss_curve", "compile_time", "chart"):
         print(f"\n## {name}\n", flush=True)
         subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

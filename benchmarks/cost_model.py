@@ -10,34 +10,28 @@ import shutil
 import statistics
 import subprocess
 import sys
-from dataclasses import replace
 
 import timing
 import torch
-from plans import attention_of, fused
+from plans import attention_of, configured, fused
 from workloads import WORKLOADS
 
-from fuseattn.cost.candidates import MAX_SPLITS
 from fuseattn.cost.problem import ceil_div
-from fuseattn.cost.roofline import ranked
+from fuseattn.kernels.portable.decode.config import MAX_SPLITS
 
 MAIN_KERNELS = ("fuseattn_hopper_prefill", "fuseattn_prefill", "fuseattn_decode")
 
 
 def rivals(attention):
     """The chosen plan, those of another variant or split count, and those with other tiles."""
-    problem, gpu = attention.problem, attention.gpu
-    chosen, *rest = (found.plan for found in ranked(problem, gpu))
-    variants = [found.plan for found in ranked(problem, gpu, "prefill" if chosen.variant == "decode" else "decode")[:1]]
-    if chosen.variant == "prefill":
-        return chosen, variants, [plan for plan in rest if plan.kernel == chosen.kernel][:2]
-    most = min(MAX_SPLITS, ceil_div(problem.keys, chosen.keys))
-    counts = {plan.splits for plan in rest} | {chosen.splits // 2, chosen.splits * 2, chosen.splits * 4}
-    return (
-        chosen,
-        variants + [replace(chosen, splits=n, shares=0) for n in sorted(counts - {chosen.splits}) if 0 < n <= most],
-        [],
-    )
+    chosen, *rest = attention.plans()
+    variants = list(attention.plans("prefill" if chosen.family.variant == "decode" else "decode")[:1])
+    alike = [plan for plan in rest if plan.family is chosen.family]
+    if chosen.family.variant == "prefill":
+        return chosen, variants, alike[:2]
+    splits, most = chosen.config.splits, min(MAX_SPLITS, ceil_div(attention.problem.keys, chosen.config.keys))
+    counts = ({1, splits // 2, splits * 2, splits * 4} | {plan.config.splits for plan in alike}) - {splits}
+    return chosen, variants + [configured(chosen, splits=n, stream_k=0) for n in sorted(counts) if 0 < n <= most], []
 
 
 def graphs_of(work):

@@ -33,20 +33,21 @@ class Model:
     padded: bool = False  # to between half and all of the length
     sdpa: bool = True  # False where transformers' SDPA drops a term
     group: str = "prefill"
+    dtype: torch.dtype = torch.bfloat16
 
     def build(self, attention, backend=None):
         """A function that runs one step, and the mask of the real tokens."""
         torch.manual_seed(0)
         cls = getattr(transformers, self.architecture)
-        with torch.device("cuda"):
-            model = cls(cls.config_class(**self.config, attn_implementation=attention)).bfloat16().eval()
+        with torch.device(timing.DEVICE):
+            model = cls(cls.config_class(**self.config, attn_implementation=attention)).to(self.dtype).eval()
             inputs = {"input_ids": torch.randint(4, 1024, (self.batch, self.length))}
             if self.padded:
                 lengths = torch.linspace(self.length // 2, self.length, self.batch)
                 inputs["attention_mask"] = (torch.arange(self.length) < lengths[:, None]).long()
             if model.main_input_name == "pixel_values":
                 side = model.config.image_size
-                inputs = {"pixel_values": torch.randn(self.batch, 3, side, side).bfloat16()}
+                inputs = {"pixel_values": torch.randn(self.batch, 3, side, side).to(self.dtype)}
         step = functools.partial(_prefill, model)
         if self.group == "decode":
             cache = transformers.StaticCache(config=model.config, max_cache_len=8 * self.length)

@@ -12,7 +12,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fuseattn.backend import backend
+from fuseattn.integration.backend import backend
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 ATTENTIONS, CACHES = ["eager", "sdpa"], ["dynamic", "static"]

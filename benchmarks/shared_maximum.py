@@ -13,9 +13,9 @@ from plans import attention_of
 from softmax import renamed_constants
 from workloads import WORKLOADS
 
-from fuseattn.cost.roofline import choose
-from fuseattn.kernels import portable, portable_launch
-from fuseattn.kernels.softmax import weights_below
+from fuseattn.kernels.codegen import generated
+from fuseattn.kernels.common import softmax
+from fuseattn.kernels.common.softmax import weights_below
 
 
 @triton.jit
@@ -26,12 +26,12 @@ def step_from_zero(scores, row_max, site: tl.constexpr, MASKED: tl.constexpr):
 
 def graphs_of(work):
     attention = attention_of(work)
-    plan = choose(attention.problem, attention.gpu).plan
+    plan = attention.plans()[0]
     graphs = {"Running maximum": attention.graph(plan)}
     expected = attention.calls[0].out.float()
     with (
-        mock.patch.object(portable, "softmax_step", step_from_zero),
-        mock.patch.object(portable_launch, "constants", renamed_constants),
+        mock.patch.object(softmax, "weigh", step_from_zero),
+        mock.patch.object(generated, "constants", renamed_constants),
     ):
         graphs["Shared maximum"] = attention.graph(plan)
     if not 0 < (attention.calls[0].out - expected).norm() / expected.norm() < 1e-2:

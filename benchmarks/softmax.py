@@ -6,18 +6,16 @@ FlashAttention-4 does, to relieve the special-function units.
 
 import argparse
 import contextlib
-from dataclasses import replace
 from unittest import mock
 
 import timing
 import triton
 import triton.language as tl
-from plans import attention_of
+from plans import attention_of, configured
 from workloads import WORKLOADS
 
-from fuseattn.cost.roofline import choose
-from fuseattn.kernels import generated, softmax
-from fuseattn.kernels.hopper import launch
+from fuseattn.kernels.codegen import generated
+from fuseattn.kernels.common import softmax
 
 NAMES = ("dense-d64-4k", "dense-d128-4k", "causal-gqa-d128-4k", "bias-1k")
 # Of eight exponentials, the first is a cubic in the fraction, shifted by the whole part.
@@ -38,7 +36,7 @@ def partly_by_polynomial(exponents):
 
 def renamed_constants(fields):
     """So that Triton takes the kernel for another one."""
-    constants = generated.constants.__wrapped__(fields)
+    constants = generated._Constants(fields)
     constants._name += " changed"
     return constants
 
@@ -47,15 +45,15 @@ def renamed_constants(fields):
 def with_polynomial():
     with (
         mock.patch.object(softmax, "powers_of_two", partly_by_polynomial),
-        mock.patch.object(launch, "constants", renamed_constants),
+        mock.patch.object(generated, "constants", renamed_constants),
     ):
         yield
 
 
 def graphs_of(work):
     attention = attention_of(work)
-    plan = choose(attention.problem, attention.gpu).plan
-    graphs = {"Every tile": attention.graph(replace(plan, lazy=False)), "Lazy": attention.graph(plan)}
+    plan = attention.plans()[0]
+    graphs = {"Every tile": attention.graph(configured(plan, lazy=False)), "Lazy": attention.graph(plan)}
     expected = attention.calls[0].out.float()
     with with_polynomial():
         graphs["Lazy, polynomial"] = attention.graph(plan)

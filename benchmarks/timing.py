@@ -1,10 +1,11 @@
-"""What the GPU benchmarks share: compiling ahead, racing CUDA graphs, and keeping the results."""
+"""What the benchmarks share: compiling ahead, racing CUDA graphs or plain calls, and keeping the results."""
 
 import contextlib
 import json
 import multiprocessing
 import random
 import statistics
+import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,18 +14,19 @@ import torch
 
 RESULTS = Path(__file__).parent / "results"
 ROUNDS = 15
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 warnings.filterwarnings("ignore", module="torch|transformers|workloads")
 
 
-def parse(parser, choices):
+def parse(parser, choices, needs_gpu=True):
     """The arguments, and those of the `choices` that they name, by name or by group."""
     parser.add_argument("only", nargs="*", help="names or groups; all by default")
-    parser.add_argument("--jobs", type=int, default=10, help="processes that compile ahead; 0 for none")
+    parser.add_argument("--jobs", type=int, default=10 * (DEVICE == "cuda"), help="processes that compile ahead")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder for the figures as JSON")
     args = parser.parse_args()
     if unknown := set(args.only) - {name for choice in choices for name in (choice.name, choice.group)}:
         parser.error(f"nothing is named {', '.join(sorted(unknown))}")
-    if not torch.cuda.is_available():
+    if needs_gpu and DEVICE != "cuda":
         parser.error("this benchmark needs a CUDA device")
     return args, [choice for choice in choices if not args.only or {choice.name, choice.group} & set(args.only)]
 
@@ -51,7 +53,7 @@ def captured(call, argument_sets):
     return graph
 
 
-def _microseconds(graph, repeats):
+def _by_cuda_events(graph, repeats):
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     graph.replay()
     start.record()
@@ -62,18 +64,34 @@ def _microseconds(graph, repeats):
     return start.elapsed_time(end) * 1e3 / repeats
 
 
-def race(graphs, calls=1, turn=10_000):
+def by_the_wall_clock(call, repeats):
+    """Microseconds, with the host's work."""
+    wait = torch.get_device_module(DEVICE).synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (time.perf_counter() - start) * 1e6 / repeats
+
+
+def race(contenders, calls=1, turn=10_000, clock=_by_cuda_events):
     """Median microseconds a call. The order is shuffled because a power-hungry kernel slows the one after it."""
-    repeats = {name: max(1, int(turn / _microseconds(graph, 1))) for name, graph in graphs.items()}
+    names = list(contenders)
+    repeats = {name: max(1, int(turn / clock(contenders[name], 1))) for name in names}
     rounds = [
-        {name: _microseconds(graphs[name], repeats[name]) for name in random.sample(list(graphs), len(graphs))}
+        {name: clock(contenders[name], repeats[name]) for name in random.sample(names, len(names))}
         for _ in range(ROUNDS)
     ]
-    return {name: statistics.median(times[name] for times in rounds) / calls for name in graphs}
+    return {name: statistics.median(times[name] for times in rounds) / calls for name in names}
+
+
+def _device_name():
+    return torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
 
 
 def print_heading(unit, columns):
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; {unit}\n")
+    print(f"{_device_name()}, torch {torch.__version__}; {unit}\n")
     print_row(*columns)
     print("|---" + "|--:" * (len(columns) - 1) + "|")
 
@@ -84,7 +102,7 @@ def print_row(*cells):
 
 def save(path, name, row):
     """Replaces one row, and keeps the others if they come from the same kind of machine."""
-    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    machine = {"gpu": _device_name(), "torch": torch.__version__}
     kept = json.loads(path.read_text()) if path.exists() else {}
     rows = kept["rows"] if kept.get("machine") == machine else {}
     path.parent.mkdir(parents=True, exist_ok=True)
