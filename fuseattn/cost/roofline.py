@@ -102,7 +102,8 @@ def roofline(run: Execution, problem: Problem, gpu: Gpu) -> Estimate:
 
 
 def peak_flops(problem: Problem, gpu: Gpu) -> float:
-    return gpu.half_flops if problem.itemsize == 2 else gpu.single_flops
+    """A float32 matmul takes six passes over bfloat16 pieces."""
+    return gpu.half_flops if problem.itemsize == 2 else gpu.half_flops / 6
 
 
 def _key_traffic(run: Execution, problem: Problem, gpu: Gpu) -> int:

@@ -21,6 +21,7 @@ from ..ir.expr import INDEX_LIMIT, walk
 from ..ir.policy import Policy
 from ..ir.spec import Spec
 from ..ir.training import is_core
+from .devices import INTERPRETING
 
 _STEP_QUERIES = 8  # the most in a step of generation
 _LEAST_PLANNED_KEYS = 256
@@ -76,11 +77,12 @@ class Call:
 
     @property
     def precision(self) -> str:
-        """Triton's name for how float32 operands are multiplied. In TF32, tiles of 16 would meet `miscompiles.py`."""
-        if not self.spec.tf32 or torch.backends.cuda.matmul.fp32_precision != "tf32":
-            return "ieee"
-        lengths = (self.q.shape[3], self.k.shape[3]) * is_core(self.spec)  # only the backward tiles shrink to them
-        return "tf32" if min(self.k.shape[4], self.v.shape[4], *lengths) > 16 else "ieee"
+        """How float32 operands are multiplied: in "tf32", in "bf16x6", or by the interpreter as "ieee"."""
+        if self.spec.tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            lengths = (self.q.shape[3], self.k.shape[3]) * is_core(self.spec)  # only the backward tiles shrink to them
+            if min(self.k.shape[4], self.v.shape[4], *lengths) > 16:  # or the tiles would meet `miscompiles.py`
+                return "tf32"
+        return "ieee" if INTERPRETING else "bf16x6"
 
     @property
     def contracts(self) -> bool:

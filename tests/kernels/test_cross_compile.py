@@ -170,6 +170,16 @@ def test_tiles_of_two_widths_steer_clear_of_a_fault_in_ptxas(size, value_size, d
     assert ("cvt.rna.tf32" in kernel.asm["ptx"]) == (dtype == torch.float32)
 
 
+@pytest.mark.parametrize("gpu, size, value_size", [("H100", 64, 64), ("H100", 24, 16), ("A100", 32, 32)])
+def test_float32_runs_on_the_tensor_cores(gpu, size, value_size):
+    """Both passes. With two widths, the pieces of K and of V could share a buffer, and a refusal would warn."""
+    kernels = {k.name: k for k in compiled("dense", gpu, 2048, 2048, size, value_size, torch.float32, trains=True)}
+    for name in ("fuseattn_prefill", "fuseattn_backward_keys", "fuseattn_backward_queries"):
+        matmuls = re.findall(r"\b(?:wgmma.mma_async|mma).sync\S+", kernels[name].asm["ptx"])
+        assert len(matmuls) >= 12 and all(".bf16.bf16" in matmul for matmul in matmuls), name
+        assert kernels[name].metadata.shared <= GPUS[gpu].shared_bytes and cross.spilled_bytes(kernels[name]) <= 64
+
+
 def test_layers_share_one_kernel_and_one_schedule():
     def layers(x, valid):
         for _ in range(3):

@@ -16,6 +16,7 @@ pytest.importorskip("triton")
         ("test_conformance.py", "not hopper"),
         ("test_arithmetic.py", ""),
         ("test_gradient_accuracy.py", ""),
+        ("test_float32.py", ""),
         ("../passes/test_caches.py", "(-1- and not latent) or (16-1- and tensor)"),
     ],
 )

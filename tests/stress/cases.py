@@ -188,6 +188,17 @@ GROUPS = {
         form=("causal", "padded_with_lowest", "documents", "bias", "log_buckets", "rotary_keys"),
         sizes=[*_alike(64, 128, 256), (40, 24)],
     ),
+    "float32": [
+        *_crossed(
+            Case("portable", "", heads=(2, 16, 8), dtype=F32, backward="portable"),
+            **_ANY | _TRAINING | {"dtype": (F32,), "residual": (False,), "rank": (0, 1, 2)},
+            form=("dense", "causal", "padded_with_lowest", "bias"),
+            sizes=[*_alike(64, 128, 32, 256), (72, 32)],
+        ),
+        Case("portable", "table", (2, 16, 8), sizes=(64, 64), dtype=F32, backward="portable", learns=True),
+        Case("split", "window", (3, 16, 4), (3, 9001), dtype=F32, data="sink"),
+        Case("shared", "paged", (37, 8, 2), (2, 2064), (64, 64), F32),
+    ],
     "decode": _crossed(Case("decode", "", (100, 8, 4), (1, 701)), form=("dense", "alibi", "rotary_keys"), **_STEP),
     "split": _crossed(
         Case("split", "", (3, 16, 4), (3, 9001)), form=("window", "table", "sink_and_logsumexp", "softcap"), **_STEP

@@ -41,7 +41,7 @@ class Heads:
     key_width: int  # the same, padded
     value_size: int
     value_width: int
-    precision: str  # Triton's name for how float32 operands are multiplied
+    precision: str  # how float32 operands are multiplied: see `Call.precision`
 
 
 @dataclass(frozen=True)

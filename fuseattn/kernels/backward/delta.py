@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..codegen.contract import Head, ScoreInputs
 from ..common.coordinates import KV_LEN, Q_LEN, head_of, kv_head, rows_of
-from ..common.matmul import matmul
+from ..common.matmul import dot_products
 from ..common.signature import Operand, ScheduleTable
 from .arguments import RowGrid
 from .row_stats import HUGE, HUGE_ROWS, as_columns, first_word, load_max_and_sum, load_row_stats
@@ -49,12 +49,12 @@ def _recompute_tile(
         keys = Span(start, tl.arange(0, tiles.step), captured[KV_LEN])
         k, v = load_pair(inputs.k, inputs.v, kv_head(at), keys, tiles, checks)
         indices = Indices(at, query[:, None], (start + keys.offsets)[None, :])
-        dots = matmul(q, tl.trans(k), None, tiles.precision)
+        dots = dot_products(q, k, None, tiles.precision)
         weights, _ = recompute_weights(ScoreInputs(dots), columns, indices, captured, site, checks, True)
         total += tl.sum(weights, 1)
         if site.has_dropout:
             weights = tl.where(site.dropout_mask(None, at, indices.query, indices.key, captured), weights, 0.0)
-        weighted += tl.sum(weights * matmul(d_out, tl.trans(v), None, tiles.precision), 1)
+        weighted += tl.sum(weights * dot_products(d_out, v, None, tiles.precision), 1)
     exists = query < captured[Q_LEN]
     row_max, row_sum = load_max_and_sum(row_out, at, query, exists)
     factor = site.row_factor(row_max, row_sum, at, query, captured)

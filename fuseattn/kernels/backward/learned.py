@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ..codegen.contract import Head, ScoreInputs
 from ..common.coordinates import KV_LEN, Q_LEN, kv_head, rows_of
-from ..common.matmul import matmul
+from ..common.matmul import dot_products
 from ..common.signature import Operand
 from .arguments import LearnedWork, RowGrid
 from .row_stats import as_columns, load_row_stats
@@ -64,9 +64,9 @@ def _tile_gradient(
     k, v = load_pair(inputs.k, inputs.v, kv_head(at), Span(first_key, columns, captured[KV_LEN]), tiles, checks)
     stats = as_columns(load_row_stats(inputs.row_stats, at, query, inputs.grid))
     indices = Indices(at, query[:, None], key[None, :])
-    tile = ScoreInputs(matmul(q, tl.trans(k), None, tiles.precision), source=loaded)
+    tile = ScoreInputs(dot_products(q, k, None, tiles.precision), source=loaded)
     weights, derivative = recompute_weights(tile, stats, indices, captured, site, checks, True)
-    d_weights = matmul(d_out, tl.trans(v), None, tiles.precision)
+    d_weights = dot_products(d_out, v, None, tiles.precision)
     _, gradient = score_gradients(
         weights, derivative, d_weights, stats.delta, None, indices, captured, site, checks, True
     )

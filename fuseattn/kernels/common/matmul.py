@@ -1,9 +1,10 @@
-"""The matmul of the portable kernels."""
+"""The matmuls of the portable kernels. `PRECISION` says how float32 operands are multiplied: see `Call.precision`."""
 
 import triton
 import triton.language as tl
 
 from ..codegen.helpers import INTERPRETING
+from . import bf16x6
 
 
 @triton.jit
@@ -15,6 +16,28 @@ def as_multiplied(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def matmul(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`total + left @ right`, where the total may be None."""
-    return tl.dot(as_multiplied(left, PRECISION), as_multiplied(right, PRECISION), total, input_precision=PRECISION)
+def as_factor(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """A tile as the tensor cores take it, which may be in `Pieces`."""
+    return bf16x6.split(x) if PRECISION == "bf16x6" and x.dtype == tl.float32 else as_multiplied(x, PRECISION)
+
+
+@triton.jit
+def matmul(left: tl.tensor, factor: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left @ factor`, where the total may be None."""
+    if PRECISION == "bf16x6" and left.dtype == tl.float32:
+        result = bf16x6.product(bf16x6.split(left), factor, total, MIRRORED=False)
+    else:
+        result = tl.dot(as_multiplied(left, PRECISION), factor, total, "tf32" if PRECISION == "tf32" else "ieee")
+    return result
+
+
+@triton.jit
+def dot_products(
+    left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, MIRRORED: tl.constexpr = False
+) -> tl.tensor:
+    """`total + left @ right.T`. A `MIRRORED` K Q^T has the very bits of Q K^T."""
+    if PRECISION == "bf16x6" and left.dtype == tl.float32:
+        result = bf16x6.product(bf16x6.split(left), bf16x6.transposed(bf16x6.split(right)), total, MIRRORED)
+    else:
+        result = matmul(left, as_multiplied(tl.trans(right), PRECISION), total, PRECISION)
+    return result

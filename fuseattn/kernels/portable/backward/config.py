@@ -26,12 +26,14 @@ def dq_tiling(problem: Problem, gpu: Gpu) -> Tiling:
 def _tiling(problem: Problem, gpu: Gpu, owned_length: int, stepped_length: int) -> Tiling:
     widths = row_width(problem)
     if problem.itemsize == 2:
-        tiles = [(128, 64), (64, 64), (64, 32)] if widths <= 256 else [(128, 32), (64, 32)]
-    else:
-        tiles = [(64, 32)] if widths <= 128 else []
-    for (owned, step), stages in itertools.product((*tiles, (32, 32), (16, 16)), (3, 2)):
+        tiles = [(128, 64), (64, 64), (64, 32), (32, 32)] if widths <= 256 else [(128, 32), (64, 32), (32, 32)]
+    else:  # the pieces of larger tiles spill
+        tiles = [(64, 32)] * (widths <= 128) + [(32, 32)] * (widths <= 256)
+    for (owned, step), stages in itertools.product((*tiles, (16, 16)), (3, 2) if problem.itemsize == 2 else (2,)):
         owned, step = min(owned, power_of_two(owned_length)), min(step, power_of_two(stepped_length))
         buffered = ((owned + stages * step) * widths + 2 * owned * step) * problem.itemsize
+        if problem.itemsize == 4:  # whose pieces take six bytes for each element
+            buffered += 2 * ((owned + step) * widths + 2 * owned * step)
         if buffered + stages * owned * step * 4 * problem.score_loads + 2 * RESERVED_BYTES <= gpu.shared_bytes:
             return Tiling(owned, step, 8 if owned * (widths + 2 * step) * problem.itemsize >= 2**16 else 4, stages)
     return Tiling(16, 16, 4, 1)

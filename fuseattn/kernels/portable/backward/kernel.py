@@ -15,7 +15,7 @@ from ...backward.tiles import Inputs, Span, load_pair
 from ...backward.walk import masked_if_huge, plan_walk, step_start, steps_of
 from ...codegen.contract import Head, ScoreInputs
 from ...common.coordinates import KV_LEN, Q_LEN, head_of, kv_head, rows_of
-from ...common.matmul import matmul
+from ...common.matmul import as_factor, dot_products, matmul
 from ...common.signature import Operand, ScheduleTable
 
 
@@ -67,14 +67,14 @@ def _sweep_queries(
         q, d_out = load_pair(inputs.q, inputs.d_out, at, span, tiles, MASKED and checks)
         stats = as_rows(load_row_stats(inputs.row_stats, at, query, inputs.grid))
         indices = Indices(at, query[None, :], owned.key[:, None])
-        dots = matmul(owned.k, tl.trans(q), None, tiles.precision)
+        dots = dot_products(owned.k, q, None, tiles.precision, MIRRORED=True)
         weights, derivative = recompute_weights(ScoreInputs(dots), stats, indices, captured, site, checks, MASKED)
-        d_weights = matmul(owned.v, tl.trans(d_out), None, tiles.precision)
+        d_weights = dot_products(owned.v, d_out, None, tiles.precision, MIRRORED=True)
         weights, d_scores = score_gradients(
             weights, derivative, d_weights, stats.delta, None, indices, captured, site, checks, MASKED
         )
-        d_v = matmul(weights.to(d_out.dtype), d_out, d_v, tiles.precision)
-        d_k = matmul(d_scores.to(q.dtype), q, d_k, tiles.precision)
+        d_v = matmul(weights.to(d_out.dtype), as_factor(d_out, tiles.precision), d_v, tiles.precision)
+        d_k = matmul(d_scores.to(q.dtype), as_factor(q, tiles.precision), d_k, tiles.precision)
     return d_k, d_v
 
 
@@ -145,13 +145,13 @@ def _sweep_keys(
         span = Span(first, tl.arange(0, tiles.step), captured[KV_LEN])
         k, v = load_pair(inputs.k, inputs.v, shared, span, tiles, MASKED and checks)
         indices = Indices(owned.at, owned.query[:, None], key[None, :])
-        dots = matmul(owned.q, tl.trans(k), None, tiles.precision)
+        dots = dot_products(owned.q, k, None, tiles.precision)
         weights, derivative = recompute_weights(ScoreInputs(dots), owned.stats, indices, captured, site, checks, MASKED)
-        d_weights = matmul(owned.d_out, tl.trans(v), None, tiles.precision)
+        d_weights = dot_products(owned.d_out, v, None, tiles.precision)
         _, d_scores = score_gradients(
             weights, derivative, d_weights, owned.stats.delta, None, indices, captured, site, checks, MASKED
         )
-        d_q = matmul(d_scores.to(k.dtype), k, d_q, tiles.precision)
+        d_q = matmul(d_scores.to(k.dtype), as_factor(k, tiles.precision), d_q, tiles.precision)
     return d_q
 
 

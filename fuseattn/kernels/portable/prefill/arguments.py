@@ -17,7 +17,7 @@ class Tiles:
     value_size: int
     value_width: int
     stages: int  # tiles of K and V in flight
-    precision: str  # Triton's name for how float32 operands are multiplied
+    precision: str  # how float32 operands are multiplied: see `Call.precision`
     packed: int  # heads of a group that share a tile's rows, in decode
     merge_parts: int  # partial states that the merge takes at once: a power of two, or zero for no merge
     stream_k_sequences: int  # their number, padded to a power of two, or zero for split-K

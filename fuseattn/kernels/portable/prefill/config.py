@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from ....cost.gpus import Gpu
 from ....cost.limits import RESERVED_BYTES, fits_schedule, fits_shared_memory
 from ....cost.problem import Problem, power_of_two
-from ....cost.roofline import Execution
+from ....cost.roofline import Execution, peak_flops
 from ....cost.steps import overlapped, prologue_and_epilogue_seconds, row_seconds
+
+_SPLIT_FLOPS = 12  # to make the pieces of one float32: from the count of instructions, and not fitted
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class PortableConfig:
             if work:  # a gather spends half of its stages on the indices
                 loaded += (self.stages - 1) // (1 + work.gathers) * self.keys * width * work.loaded_bytes
                 buffered -= (self.stages - 1) * self.keys * width * work.stored
-        return buffered * problem.itemsize + loaded + RESERVED_BYTES
+        # float32 pieces take six bytes for each element. WGMMA reads those of K and V from shared memory too.
+        in_pieces = self.rows * (queries + self.keys) + self.keys * (key_width + value_width) * (self.rows >= 64)
+        return buffered * problem.itemsize + loaded + 2 * in_pieces * (problem.itemsize == 4) + RESERVED_BYTES
 
     def execution(self, problem: Problem, gpu: Gpu) -> Execution:
         step = self.step_seconds(problem, gpu)
@@ -49,10 +53,11 @@ class PortableConfig:
         return 2 * self.rows * self.keys * width
 
     def step_seconds(self, problem: Problem, gpu: Gpu) -> float:
-        rate = gpu.half_flops * 0.575 if problem.itemsize == 2 else gpu.single_flops * 0.31
+        rate = peak_flops(problem, gpu) * 0.575
         matmuls = self.step_flops(problem) / (rate if self.rows >= 64 else rate / 2)
         each_score = 22 + 2 * problem.score_operations + 16 * problem.score_loads
-        softmax = self.rows * self.keys * each_score / gpu.single_flops
+        split = self.keys * (self.rows + problem.key_size + problem.value_size) * (problem.itemsize == 4)
+        softmax = (self.rows * self.keys * each_score + split * _SPLIT_FLOPS) / gpu.single_flops
         fixed = max(self.rows, 32) * 900 / gpu.single_flops
         on_keys = row_seconds(problem.on_keys, self.keys * problem.key_size, gpu)
         on_values = row_seconds(problem.on_values, self.keys * problem.value_size, gpu)

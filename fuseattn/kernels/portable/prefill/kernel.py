@@ -8,7 +8,7 @@ import triton.language as tl
 from ...codegen.contract import Head, ScoreInputs
 from ...common import softmax
 from ...common.coordinates import KV_LEN, Q_LEN, V_DIM, head_of, kv_head, rows_of
-from ...common.matmul import matmul
+from ...common.matmul import as_factor, dot_products, matmul
 from ...common.residual import residual_places, residual_words
 from ...common.rows import computed_rows, load_rows
 from ...common.signature import Grid, Operand, ScheduleTable
@@ -138,9 +138,10 @@ def sweep(
             v_tile = _load_tile(
                 site.v, v, v_first, keys, captured, site.v_piece, site.v_in_float16, tiles.value_size, guard
             )
-        dots = matmul(q, tl.trans(k_tile), None, tiles.precision)
+            values = as_factor(v_tile, tiles.precision)
+        dots = dot_products(q, k_tile, None, tiles.precision)
         if latent:
-            dots = matmul(work.q.for_values, tl.trans(v_tile), dots, tiles.precision)
+            dots = dot_products(work.q.for_values, v_tile, dots, tiles.precision)
         if site.k_scaled != "":
             dots *= site.k_scale(shared, keys.nearest[None, :], captured) * q_scale
         if MASKED:
@@ -154,10 +155,11 @@ def sweep(
             v_tile = _load_tile(
                 site.v, v, v_first, keys, captured, site.v_piece, site.v_in_float16, tiles.value_size, guard
             )
+            values = as_factor(v_tile, tiles.precision)
         if site.v_scaled == "each key":
             weights *= site.v_scale(shared, keys.nearest[None, :], captured)
         weights = weights.to(v_tile.dtype)
-        state = softmax.with_weighted(state, matmul(weights, v_tile, state.weighted * decay[:, None], tiles.precision))
+        state = softmax.with_weighted(state, matmul(weights, values, state.weighted * decay[:, None], tiles.precision))
     return state
 
 
