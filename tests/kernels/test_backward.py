@@ -65,7 +65,7 @@ def test_wider_heads_in_bfloat16(form, size, queries, keys):
 @pytest.mark.parametrize("form", ["bias", "mask_tensor", "boolean_tensor"])
 @pytest.mark.parametrize("size", [64, 128])
 def test_matrices_fetched_by_tma(form, size):
-    assert check("hopper", form, *operands(keys=1008, size=size)).staged_stages
+    assert check("hopper", form, *operands(keys=1008, size=size)).config.staged_stages
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -94,10 +94,18 @@ def test_lengths(kernel, form, queries, keys):
     check(kernel, form, *operands(queries=queries, keys=keys, batch=1, heads=1, kv_heads=1))
 
 
+@on_hopper
+@pytest.mark.parametrize("form", ["dense", "padded_with_lowest"])
+@pytest.mark.parametrize("size, keys", [(40, 77), (64, 197), (72, 256), (128, 128), (136, 100)])
+def test_few_keys_write_dq_in_place(form, size, keys):
+    assert check("hopper", form, *operands(torch.bfloat16, size=size, keys=keys)).config.dq_in_place
+
+
 @each_kernel
-@pytest.mark.parametrize("group_splits, query_splits", [(1, 1), (2, 1), (1, 8)])
-def test_splits(kernel, group_splits, query_splits):
-    check(kernel, "causal", *operands(heads=4, kv_heads=1), group_splits=group_splits, query_splits=query_splits)
+@pytest.mark.parametrize("group_splits, query_splits, frozen", [(1, 1, ()), (2, 1, ()), (1, 8, ()), (2, 1, (2,))])
+def test_splits(kernel, group_splits, query_splits, frozen):
+    q, k, v = operands(heads=4, kv_heads=1, value_size=24)
+    check(kernel, "causal", q, k, v, frozen, group_splits=group_splits, query_splits=query_splits)
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,16 @@ def test_the_hopper_backward_keeps_its_matmuls_asynchronous(form, size):
     assert_fenced(kernel)
 
 
+@pytest.mark.parametrize("keys, size, adds", [(77, 40, False), (256, 72, True)])
+def test_few_keys_need_no_float32_sum_of_dq(keys, size, adds):
+    kernels = {kernel.name: kernel for kernel in compiled("dense", "H100", 1024, keys, size, trains=True)}
+    kernel = kernels["fuseattn_hopper_backward"]
+    code = cross.instructions(kernel)
+    assert "fuseattn_backward_narrow" not in kernels and any("UTMAREDG.5D.ADD" in line for line in code) == adds
+    assert 0 < 3 * sum(line.startswith("WARPGROUP.DEPBAR") for line in code) < sum("HGMMA" in line for line in code)
+    assert_fenced(kernel)
+
+
 @pytest.mark.parametrize("gpu, size, dtype", [("A100", 128, torch.float16), ("L4", 256, torch.bfloat16)])
 def test_the_portable_backward_fits_shared_memory(gpu, size, dtype):
     kernels = compiled("dense", gpu, 2048, 2048, size, dtype=dtype, trains=True)

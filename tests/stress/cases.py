@@ -55,7 +55,7 @@ class Case:
         q, k, v = (torch.randn(shape, device=device) for shape in shapes)
         DATA[self.data](q, k, v)
         q, k, v = (LAYOUTS[self.layout](x.to(self.dtype)) for x in (q, k, v))
-        lengths = torch.randint(max(queries, 9), keys + 1, (batch,), device=device)
+        lengths = torch.randint(min(max(queries, 9), keys), keys + 1, (batch,), device=device)
         if self.forward == "latent":
             program, store = _LATENT[self.form]
             return program, (q, lengths[:1] if self.form == "equal" else lengths, value_size, *store(k))
@@ -233,6 +233,20 @@ GROUPS = {
         deterministic=(False, True),
         data=_SCORES,
     ),
+    "backward of few keys": [
+        replace(case, lengths=(queries, keys), sizes=(size, size))
+        for case, (queries, keys, size) in zip(
+            _crossed(
+                Case("hopper", "", (24, 16, 8), backward="hopper", deterministic=True),
+                form=("dense", "padded_with_lowest", "dense", "alibi", "dense"),
+                layout=_ALIGNED,
+                dtype=_HALVES,
+                data=("normal", "sink"),
+            ),
+            [(1301, 77, 40), (197, 197, 64), (256, 256, 72), (128, 128, 128), (100, 120, 256)],
+            strict=True,
+        )
+    ],
     "deterministic": _crossed(
         Case("hopper", "", backward="hopper", deterministic=True), form=("causal", "dense"), sizes=_alike(64, 256)
     ),

@@ -18,6 +18,17 @@ class RowGrid(NamedTuple):
     tiles: Any = None  # along the axis that a program owns, for the kernels of dK and dV, of dQ and of delta
 
 
+class SplitGrid(NamedTuple):
+    """The sizes of the parts that `fuseattn_backward_sum_splits` sums."""
+
+    heads: Any  # of K and V
+    tiles: Any  # of keys, one for each program
+    splits: Any
+    keys: Any
+    key_size: Any
+    value_size: Any
+
+
 class LearnedWork(NamedTuple):
     """How `fuseattn_backward_learned` divides the gradient of a load. Along each axis, one of the two sizes is one."""
 

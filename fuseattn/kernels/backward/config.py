@@ -29,10 +29,11 @@ class Tiling:
 @dataclass(frozen=True)
 class BackwardConfig:
     dk_dv: Tiling
-    dq: Tiling | None  # of the portable kernel for dQ. None where the kernel for dK and dV adds to it, in any order
+    dq: Tiling | None  # of the portable kernel for dQ. None where the kernel for dK and dV computes it too
     # A tile of keys is shared by this many programs, whose float32 results are then summed.
     group_splits: int = 1
     query_splits: int = 1
+    dq_in_place: bool = False  # whether the kernel for dK and dV writes dQ itself, and not a float32 sum
 
     @property
     def splits(self) -> int:
@@ -93,4 +94,6 @@ def _hbm_bytes(config: BackwardConfig, problem: Problem, passes: int) -> int:
     dk_dv = passes * operands + problem.key_bytes + _partial_bytes(config, problem)
     # A float32 sum is zeroed, read and written by the reductions, and read to be narrowed.
     dq = operands if config.dq else 4 * 4 * rows * problem.key_size
+    if config.dq_in_place:  # where two tiles of keys add to it, it is zeroed and read as well
+        dq = 2 * queries * (problem.keys > config.dk_dv.owned)
     return row_stats + dk_dv + dq + queries

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...cost.problem import ceil_div, power_of_two
 from ...ir.training import needs_row_origin
@@ -17,13 +17,14 @@ from ..common.signature import Operand, ScheduleTable
 from ..common.site_plan import SiteArguments, schedule_table, site_arguments
 from ..launch_plan import Buffer, Constants, TensorRef
 from ..plan_builder import PlanBuilder
-from .arguments import COUNTERS, Heads, RowGrid, Walks
+from .arguments import COUNTERS, Heads, RowGrid, SplitGrid, Walks
 from .call import Backward
 from .config import SCHEDULE_TILE, BackwardConfig, Tiling
 from .row_layout import row_words
 from .schedule_plan import Schedules, is_masked, schedules_of
 
 _ROW_ELEMENTS = 4096  # for each program that prepares rows
+_SUMMED_ELEMENTS = 1024  # for each program that sums splits. They are used where the keys are few
 _DELTA_TILING, _SCANNED_ROWS = Tiling(64, 32, 4, 1), 1024
 
 
@@ -95,8 +96,8 @@ def begin(call: Backward, config: BackwardConfig) -> BackwardPass:
     )
 
 
-def prepare_rows(run: BackwardPass, source: Source[BackwardFacts], width: int, dq_accum: Buffer | None = None) -> None:
-    """Fills `row_stats`, and zeroes the counters and `dq_accum`, whose rows have that width."""
+def prepare_rows(run: BackwardPass, source: Source[BackwardFacts], width: int, zeroed: TensorRef | None = None) -> None:
+    """Fills `row_stats`, and zeroes the counters and a dense tensor, with at most `width` elements for each query."""
     plan, forward = run.plan, run.call.forward
     rows = min(64, _ROW_ELEMENTS // width)
     plan.launch(
@@ -104,7 +105,8 @@ def prepare_rows(run: BackwardPass, source: Source[BackwardFacts], width: int, d
         math.prod(forward.q.shape[:3]) * run.grid.padded_queries // rows,
         *map(plan.optional_operand, ("out", "d_out", "row_out", "d_sum")),
         run.row_stats,
-        dq_accum,
+        zeroed,
+        math.prod(zeroed.shape) if zeroed else None,
         run.counters,
         run.grid,
         run.site.captured,
@@ -151,10 +153,18 @@ def target_of(run: BackwardPass, name: str) -> TensorRef:
     return run.plan.buffer(f"unwanted_d_{name}", operand.shape, operand.dtype)
 
 
-def sum_splits(run: BackwardPass, name: str, target: TensorRef) -> None:
-    if run.config.splits > 1 and run.plan.has(f"d_{name}"):
-        run.plan.run(copy_sum, run.plan.given(f"d_{name}"), target)
-
-
-def copy_sum(gradient: Tensor, parts: Tensor) -> None:
-    gradient.copy_(parts.sum(2, keepdim=True))
+def sum_splits(run: BackwardPass, targets: Mapping[str, TensorRef]) -> None:
+    """`targets` holds those of "k", of "v" or of both."""
+    plan, forward = run.plan, run.call.forward
+    wanted = [name for name in targets if plan.has(f"d_{name}")]
+    if run.config.splits == 1 or not wanted:
+        return
+    operands = [
+        plan.operand(x) if name in wanted else None for name in "kv" for x in (targets.get(name, ""), f"d_{name}")
+    ]
+    (batch, heads, _, keys, key_size), value_size = forward.k.shape, forward.v.shape[4]
+    width = power_of_two(max(key_size, value_size))
+    rows = max(1, _SUMMED_ELEMENTS // width)
+    grid = SplitGrid(heads, ceil_div(keys, rows), run.config.splits, keys, key_size, value_size)
+    kernel = f"{__package__}.splits:fuseattn_backward_sum_splits"
+    plan.launch(kernel, batch * heads * grid.tiles, *operands, grid, rows, width)

@@ -104,7 +104,8 @@ def fuseattn_backward_row_stats(
     row_out: tl.tuple,
     d_sum: tl.tuple,
     row_stats: tl.tensor,
-    dq_accum: tl.tensor,
+    zeroed: tl.tensor,
+    zeroed_elements: tl.tensor,
     counters: tl.tensor,
     grid: tl.tuple,
     captured: tl.tuple,
@@ -113,7 +114,7 @@ def fuseattn_backward_row_stats(
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """It also zeroes the `counters`, and the `dq_accum` that the Hopper kernel adds dQ to."""
+    """It also zeroes the `counters`, and the tensor that the Hopper kernel adds dQ to."""
     out, d_out, row_out, grid = Operand(*out), Operand(*d_out), Operand(*row_out), RowGrid(*grid)
     padded = grid.padded_queries
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # so that the first heads are left in the L2 cache
@@ -149,7 +150,8 @@ def fuseattn_backward_row_stats(
     tl.store(pointers + (grid.stats - 1) * padded, tl.where(idle | broken, 0.0, origin))
     if site.query_vector_count:
         _store_vectors(pointers, site.query_vectors(at, query, captured), padded, site)
-    if dq_accum is not None:
-        tl.store(dq_accum + block.to(tl.int64) * (ROWS * WIDTH) + tl.arange(0, ROWS * WIDTH), 0.0)
+    if zeroed is not None:
+        element = block.to(tl.int64) * (ROWS * WIDTH) + tl.arange(0, ROWS * WIDTH)
+        tl.store(zeroed + element, 0.0, element < zeroed_elements)
     if block == 0:
         tl.store(counters + tl.arange(0, COUNTERS), 0)

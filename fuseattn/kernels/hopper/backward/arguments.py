@@ -31,7 +31,7 @@ class Tiles(Walks):
     stages: int  # slots in the channel of Q, dO and the row statistics
     key_stages: int  # slots in that of K and V
     staged_stages: int  # slots for each warpgroup in that of a bias or mask, or zero for none
-    adds_d_q: bool  # whether this kernel adds to `dq_accum`
-    adds_by_tma: bool  # whether it does so by TMA, or from registers
-    store_bytes: int  # of each row, in the buffer from which dK and dV are stored
+    computes_d_q: bool
+    d_q_exit: str  # how it then leaves the kernel: see `d_q.py`
+    store_bytes: int  # of each row, in the buffer from which results are stored
     batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use

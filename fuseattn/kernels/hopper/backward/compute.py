@@ -4,10 +4,10 @@ from ...codegen.contract import Head
 from ...common.coordinates import KV_LEN
 from ..primitives.gluon import await_matmuls, gl, jit, tma
 from ..primitives.mailboxes import mailbox
-from ..primitives.matmuls import ROWS, opaque_to_compiler, zeros
-from ..primitives.store import store_tile
+from ..primitives.matmuls import ROWS, zeros
 from . import split_dk_dv, split_keys
-from .d_q import add_d_q, start_d_q
+from .d_q import send_d_q, start_d_q
+from .results import send_result
 from .state import Counts, Item, Progress, Warpgroup, Work, collect_item, first_own_key
 
 
@@ -44,7 +44,7 @@ def _sweep_item(wg: Warpgroup, work: Work, counts: Counts) -> Progress:
     holds_both: gl.constexpr = tiles.owned > ROWS
     d_k = zeros(tiles.key_width) if holds_both or wg.number == 1 else None
     d_v = zeros(tiles.value_width) if holds_both or wg.number == 0 else None
-    progress, steps = Progress(d_k, d_v, counts, last_block=gl.to_tensor(-1)), work.item.steps
+    progress, steps = Progress(d_k, d_v, counts, last_place=gl.to_tensor(-1)), work.item.steps
     if d_v is None:  # this warpgroup sees no scores, and so no mask
         progress = _sweep(wg, work, progress, steps.first, steps.end, False)
     else:
@@ -58,22 +58,18 @@ def _sweep_item(wg: Warpgroup, work: Work, counts: Counts) -> Progress:
 @jit
 def _store(wg: Warpgroup, item: Item, total: gl.tensor, target: gl.base_value) -> None:
     """The target's group axis runs over the splits."""
-    each: gl.constexpr = ROWS * wg.tiles.store_bytes // target.block_type.nbytes  # tiles in a warpgroup's buffer
-    columns: gl.constexpr = target.block_type.shape[-1]
-    buffers = wg.outputs.buffers._reinterpret(target.dtype, [2 * each, 1, 1, 1, ROWS, columns], target.layout)
-    buffer = buffers.index(opaque_to_compiler(wg.number * each, item.first_key))
-    at, first_key = Head(item.at.batch, item.at.head, item.split), first_own_key(wg, item)
-    store_tile(total.to(target.dtype), (target,), buffer, at, first_key, gl.to_tensor(0))
+    at = Head(item.at.batch, item.at.head, item.split)
+    send_result(wg, total, target, at, first_own_key(wg, item), gl.to_tensor(0), ADDS=False)
 
 
 @jit
 def _finish_item(wg: Warpgroup, work: Work, progress: Progress) -> None:
-    if wg.tiles.adds_d_q and wg.number == 0:  # one product is left: see `d_q.py`
+    if wg.tiles.computes_d_q and wg.number == 0:  # one product is left: see `d_q.py`
         _store(wg, work.item, progress.d_v, wg.outputs.d_v)  # while the other warpgroup catches up
         wg.exchange.await_turn(progress.counts.queries, 0)
         d_q = await_matmuls(0, start_d_q(wg, work, progress.counts.queries))
         wg.channels.keys.release_slot(work.key_slot)
-        add_d_q(wg, d_q, progress.last_block)
+        send_d_q(wg, work, d_q, progress.last_place)
     else:
         wg.channels.keys.release_slot(work.key_slot)
         if progress.d_v is not None:

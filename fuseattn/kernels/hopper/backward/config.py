@@ -12,7 +12,7 @@ from ...backward.config import BackwardConfig
 class HopperBackwardConfig(BackwardConfig):
     key_stages: int = 1
     staged_stages: int = 0  # of a bias or mask
-    adds_by_tma: bool = False  # to dQ. Straight from the registers is a little slower, and needs no shared memory
+    adds_by_tma: bool = False  # to `dq_accum`. Straight from the registers is a little slower, but needs no buffer
     store_bytes: int = 128  # of each row of the buffer through which a warpgroup stores its results
 
 

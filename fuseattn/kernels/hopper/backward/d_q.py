@@ -3,13 +3,19 @@
 In its turn, warpgroup 1 finds this step's dS complete. Warpgroup 0 is half a step ahead, so it multiplies the dS of
 the previous step, and has one product left over when the item ends.
 
-The products are added to `dq_accum`, whose blocks hold them in the order of the registers.
+| `tiles.d_q_exit` | A product is |
+|---|---|
+| "store" | Stored to dQ by TMA: the keys are one tile, which meets every query |
+| "add" | Added to dQ by TMA, in 16 bits: the keys are at most two tiles, so the order does not matter |
+| "accumulate" | Added to the float32 `dq_accum` by TMA. Its blocks hold the products in the order of the registers |
+| "atomics" | The same, but straight from the registers |
 """
 
 from ..primitives.gluon import barrier, fence_async_shared, gl, jit, tma, tma_add, warpgroup_mma
 from ..primitives.matmuls import ROWS, opaque_to_compiler, zeros
 from .operands import k_and_v
-from .state import Step, Warpgroup, Work
+from .results import send_result
+from .state import Step, Warpgroup, Work, locate_step
 
 
 @jit
@@ -25,29 +31,47 @@ def start_d_q(wg: Warpgroup, work: Work, count: gl.tensor) -> gl.base_value:
 
 
 @jit
-def block_of(wg: Warpgroup, step: Step) -> gl.tensor:
-    """The block of `dq_accum` for the warpgroup's half of this step."""
-    owner = (step.at.batch * wg.grid.heads + step.at.head) * wg.grid.groups + step.at.group
-    return (owner * (wg.grid.padded_queries // wg.tiles.step) + step.first_query // wg.tiles.step) * 2 + wg.number
+def place_of(wg: Warpgroup, step: Step, number: gl.tensor) -> gl.tensor:
+    """Where the warpgroup's half of a step goes: a block of `dq_accum`, or without that the step's own number."""
+    if wg.tiles.d_q_exit == "store" or wg.tiles.d_q_exit == "add":
+        place = number
+    else:
+        owner = (step.at.batch * wg.grid.heads + step.at.head) * wg.grid.groups + step.at.group
+        place = (owner * (wg.grid.padded_queries // wg.tiles.step) + step.first_query // wg.tiles.step) * 2 + wg.number
+    return place
 
 
 @jit
-def add_d_q(wg: Warpgroup, d_q: gl.tensor, block: gl.tensor) -> None:
-    """In this order, each thread gives 16 bytes at once. A block of -1 is dropped."""
+def send_d_q(wg: Warpgroup, work: Work, d_q: gl.tensor, place: gl.tensor) -> None:
+    """A place of -1 drops it."""
+    if wg.tiles.d_q_exit == "accumulate" or wg.tiles.d_q_exit == "atomics":
+        _accumulate(wg, d_q, place)
+    elif place >= 0:
+        at, row = locate_step(work.item, place, wg.schedule, wg.tiles)
+        if wg.tiles.key_width > ROWS:
+            column = gl.to_tensor(wg.number * d_q.shape[1])
+        else:
+            row, column = row + wg.number * ROWS, gl.to_tensor(0)
+        send_result(wg, d_q * wg.site.factor, wg.outputs.d_q, at, row, column, wg.tiles.d_q_exit == "add")
+
+
+@jit
+def _accumulate(wg: Warpgroup, d_q: gl.tensor, block: gl.tensor) -> None:
+    """In this order, each thread gives 16 bytes at once."""
     ordered = d_q.reshape([4, 2, 8, d_q.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5])
-    if wg.tiles.adds_by_tma:
+    if wg.tiles.d_q_exit == "accumulate":
         buffer = wg.outputs.buffers.index(wg.number)
         tma.store_wait(0)
         buffer.store(ordered.reshape([16, 256]))
         fence_async_shared()
         barrier()
         if block >= 0:
-            tma_add(wg.outputs.dq_accum, [block * 16, 0], buffer)
+            tma_add(wg.outputs.d_q, [block * 16, 0], buffer)
     elif block >= 0:
         layout: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
         size: gl.constexpr = d_q.numel
         amounts = gl.convert_layout(ordered.reshape([size]), layout, assert_trivial=True)
-        pointers = wg.outputs.dq_accum + block.to(gl.int64) * size + gl.arange(0, size, layout)
+        pointers = wg.outputs.d_q + block.to(gl.int64) * size + gl.arange(0, size, layout)
         code: gl.constexpr = "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11}; // $0 $1 $2 $3"
         gl.inline_asm_elementwise(
             code, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [pointers.to(gl.int64), amounts], gl.int32, False, 4

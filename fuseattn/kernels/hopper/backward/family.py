@@ -17,6 +17,7 @@ from .config import HopperBackwardConfig, hopper_widths
 from .plan import launch_plan
 
 _ATTAINED_RATE = 0.55
+_ADDENDS = 2  # tiles of keys that may add to dQ in 16 bits. More would round more than eager, and in any order
 _WIDE_BYTES = 208 * 1024  # of the operands and the tiles that the warpgroups exchange, for heads above 128
 
 
@@ -24,9 +25,9 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
     if not takes_hopper(problem, gpu) or problem.keys <= 64 or problem.queries <= 32:
         return
     if config := next(_fitting(problem, gpu), None):
-        yield from with_splits(
-            replace(config, dq=dq_tiling(problem, gpu)) if problem.deterministic else config, problem
-        )
+        if problem.deterministic and not config.dq_in_place:
+            config = replace(config, dq=dq_tiling(problem, gpu))
+        yield from with_splits(config, problem)
 
 
 def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
@@ -35,12 +36,16 @@ def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
     if width > 128:  # a thread's registers hold dK or dV, but not both
         for stored in (128, 64):
             if _WIDE_BYTES + 2 * 64 * (stored + 4 * problem.row_words) + RESERVED_BYTES <= gpu.shared_bytes:
-                yield HopperBackwardConfig(Tiling(64, 64, 8, 2), None, store_bytes=stored)
+                yield HopperBackwardConfig(
+                    Tiling(64, 64, 8, 2), None, dq_in_place=problem.keys <= _ADDENDS * 64, store_bytes=stored
+                )
         return
     rows = 64 * 128 // width
     staged = (2, 1, 0) if problem.staged_itemsize else (0,)
     buffers = ((2, 2), (3, 1), (2, 1))
-    for staged_stages, by_tma, (stages, key_stages) in itertools.product(staged, (True, False), buffers):
+    in_place = problem.keys <= _ADDENDS * 128
+    ways = (False,) if in_place else (True, False)
+    for staged_stages, by_tma, (stages, key_stages) in itertools.product(staged, ways, buffers):
         operands = 4 * width * (128 * key_stages + stages * rows)
         stored = 256 if by_tma else 128
         exchanged = 2 * 2 * 128 * rows + 2 * 64 * stored
@@ -49,6 +54,7 @@ def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
             yield HopperBackwardConfig(
                 Tiling(128, rows, 8, stages),
                 None,
+                dq_in_place=in_place,
                 key_stages=key_stages,
                 staged_stages=staged_stages,
                 adds_by_tma=by_tma,

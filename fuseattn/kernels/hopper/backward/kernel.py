@@ -25,7 +25,7 @@ def fuseattn_hopper_backward(
     d_out: gl.base_value,
     row_stats: gl.base_value,
     staged: gl.base_value,
-    dq_accum: gl.base_value,
+    d_q: gl.base_value,
     d_k: gl.base_value,
     d_v: gl.base_value,
     counters: gl.tensor,
@@ -39,7 +39,7 @@ def fuseattn_hopper_backward(
 ) -> None:
     """The tensors up to `d_v` are TMA descriptors, and `row_stats_pointer` points to the same memory as `row_stats`.
 
-    `dq_accum` is None where dQ is not added here, and `staged` where nothing is.
+    `d_q` is as `Outputs` has it, and `staged` is None where nothing is staged.
     """
     keys = allocate_channel((k, v), tiles.key_stages, tiles.owned, READERS=2, ONLY_MATMULS=True)
     queries = allocate_channel((q, d_out), tiles.stages, tiles.step, READERS=2)  # threads read the `row_stats`
@@ -48,8 +48,8 @@ def fuseattn_hopper_backward(
     if staged is not None:
         staged_channel = allocate_channel((staged,), tiles.staged_stages, tiles.step, SLOTS_PER_STAGE=2)
     buffers = gl.allocate_shared_memory(gl.float32, [2, tiles.store_bytes // 16, 256], gl.NVMMASharedLayout(0, 32, 2))
-    outputs, exchange = Outputs(d_k, d_v, dq_accum, buffers), None
-    if dq_accum is not None or tiles.owned == ROWS:
+    outputs, exchange = Outputs(d_k, d_v, d_q, buffers), None
+    if tiles.computes_d_q or tiles.owned == ROWS:
         shared = gl.allocate_shared_memory(q.dtype, [2, tiles.owned, tiles.step], gl.NVMMASharedLayout(128, 16, 2))
         exchange = Exchange(shared, allocate_barriers(2, 1))
     channels = Channels(keys, queries, stats, staged_channel, allocate_mailboxes(1))

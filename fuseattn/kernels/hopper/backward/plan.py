@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -13,9 +14,9 @@ from ....ir.analysis.masks import find_mask
 from ....ir.analysis.scores import matrix_load
 from ...backward.call import Backward
 from ...backward.learned_plan import learned_gradients
-from ...backward.plan import begin, prepare_rows, sum_splits, target_of
+from ...backward.plan import BackwardPass, begin, prepare_rows, sum_splits, target_of
 from ...codegen.gradient_source import gradient_source
-from ...launch_plan import Buffer, Constants, Descriptor, LaunchPlan
+from ...launch_plan import Buffer, Constants, Descriptor, LaunchPlan, TensorRef
 from ...plan_builder import view
 from ...portable.backward.plan import query_gradient
 from ..primitives.tma_plan import WARPGROUP_ROWS, batch_shares_a_matrix, descriptor, fetchable, staged_descriptor
@@ -25,24 +26,28 @@ from .config import HopperBackwardConfig, hopper_widths
 _DQ_BLOCK = (16, 256)  # 64 queries by 64 features of `dq_accum`
 
 
+class _QueryGradient(NamedTuple):
+    exit: str  # see `d_q.py`
+    argument: Descriptor | Buffer | None  # of the kernel
+    zeroed: TensorRef | None  # what it adds to
+
+
 def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> LaunchPlan:
     run, forward = begin(call, config), call.forward
     plan, rows = run.plan, config.dk_dv.step
     width, value_width = hopper_widths(forward.k.shape[4], forward.v.shape[4])
     staged = matrix_load(forward.spec.score) if config.staged_stages else None
     source = gradient_source(forward.spec, run.site.on_hopper(staged))
-    dq_accum = None
-    if plan.has("d_q") and not config.dq:
-        dq_accum = plan.buffer("dq_accum", (*forward.q.shape[:3], run.grid.padded_queries, width), torch.float32)
-    prepare_rows(run, source, width, dq_accum)
+    d_q = _query_gradient(run, config, width)
+    prepare_rows(run, source, width, d_q.zeroed)
 
     tiles = Tiles(
         **vars(replace(run.walks(config.dk_dv), key_width=width, value_width=value_width)),
         stages=config.dk_dv.stages,
         key_stages=config.key_stages,
         staged_stages=config.staged_stages,
-        adds_d_q=dq_accum is not None,
-        adds_by_tma=dq_accum is not None and config.adds_by_tma,
+        computes_d_q=d_q.argument is not None,
+        d_q_exit=d_q.exit,
         store_bytes=config.store_bytes,
         batch_innermost=batch_shares_a_matrix(forward.spec),
     )
@@ -57,7 +62,7 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
         descriptor(fetchable(plan, "d_out"), rows, value_width),
         _in_blocks(run.row_stats, (rows,)),
         staged_descriptor(plan, forward, rows, WARPGROUP_ROWS) if staged else None,
-        _in_blocks(dq_accum, _DQ_BLOCK) if dq_accum and tiles.adds_by_tma else dq_accum,
+        d_q.argument,
         *(descriptor(x, WARPGROUP_ROWS, min(width, config.store_bytes // x.dtype.itemsize)) for x in targets.values()),
         run.counters,
         run.row_stats,
@@ -70,18 +75,31 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
         num_warps=4,
         maxnreg=168,
     )
-    if dq_accum:
+    if isinstance(dq_accum := d_q.zeroed, Buffer):
         kernel, blocks = (
             f"{__package__}.kernel:fuseattn_backward_narrow",
             math.prod(dq_accum.shape) // math.prod(_DQ_BLOCK),
         )
         shape = QueryShape(*forward.q.shape[3:])
         plan.launch(kernel, blocks, dq_accum, plan.operand("d_q"), run.grid, shape, source.facts.factor, width)
-    for name, target in targets.items():
-        sum_splits(run, name, target)
+    sum_splits(run, targets)
     query_gradient(run)
     learned_gradients(run, gpu)
     return plan.finish()
+
+
+def _query_gradient(run: BackwardPass, config: HopperBackwardConfig, width: int) -> _QueryGradient:
+    if config.dq or not run.plan.has("d_q"):
+        return _QueryGradient("", None, None)
+    d_q = run.plan.given("d_q")
+    if config.dq_in_place:
+        target = descriptor(d_q, WARPGROUP_ROWS, config.store_bytes // d_q.dtype.itemsize)
+        meets_each_query_once = run.call.forward.k.shape[3] <= config.dk_dv.owned and not run.schedules
+        return _QueryGradient("store", target, None) if meets_each_query_once else _QueryGradient("add", target, d_q)
+    dq_accum = run.plan.buffer("dq_accum", (*d_q.shape[:3], run.grid.padded_queries, width), torch.float32)
+    if config.adds_by_tma:
+        return _QueryGradient("accumulate", _in_blocks(dq_accum, _DQ_BLOCK), dq_accum)
+    return _QueryGradient("atomics", dq_accum, dq_accum)
 
 
 def _in_blocks(buffer: Buffer, block: tuple[int, ...]) -> Descriptor:

@@ -10,7 +10,7 @@ from ...backward.row_stats import DELTA_WORD
 from ...codegen.helpers import select
 from ..primitives.gluon import await_matmuls, gl, jit, warpgroup_mma
 from ..primitives.matmuls import ROWS, as_operand, widened
-from .d_q import add_d_q, block_of, start_d_q
+from .d_q import place_of, send_d_q, start_d_q
 from .operands import await_step, k_and_v, q_and_d_out, start_product
 from .scores import gradients_of, row_stat, tile_of, weights_of
 from .state import Counts, Progress, Step, Warpgroup, Work
@@ -48,7 +48,7 @@ def _share_d_scores(wg: Warpgroup, work: Work, step: Step, d_weights: gl.tensor)
     weights = widened(buffer.load(d_weights.type.layout)).to(gl.float32)
     _, d_scores = gradients_of(wg, tile, weights, 1.0, d_weights, delta, False)
     d_scores = d_scores.to(buffer.dtype)
-    if wg.tiles.adds_d_q:
+    if wg.tiles.computes_d_q:
         buffer.store(d_scores)
     wg.exchange.end_turn(1)
     return d_scores
@@ -56,7 +56,7 @@ def _share_d_scores(wg: Warpgroup, work: Work, step: Step, d_weights: gl.tensor)
 
 @jit
 def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, MASKED: gl.constexpr) -> Progress:
-    count, last_block = progress.counts.queries, progress.last_block
+    count, last_place = progress.counts.queries, progress.last_place
     step = await_step(wg, work, number, progress.counts)
     q, d_out = q_and_d_out(wg, count, 0, ROWS)
     k, v = k_and_v(wg, work, count)
@@ -68,13 +68,13 @@ def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, 
         left, right, total = d_scores, q, progress.d_k
     left = as_operand(left, total)
     total = warpgroup_mma(left, right, total, is_async=True)
-    if wg.tiles.adds_d_q:
+    if wg.tiles.computes_d_q:
         d_q = start_d_q(wg, work, count)
-    total, _ = await_matmuls(1 if wg.tiles.adds_d_q else 0, total, left)
+    total, _ = await_matmuls(1 if wg.tiles.computes_d_q else 0, total, left)
     wg.channels.queries.release(count)
-    if wg.tiles.adds_d_q:
-        block = block_of(wg, step)
-        add_d_q(wg, await_matmuls(0, d_q), last_block if wg.number == 0 else block)
-        last_block = block
+    if wg.tiles.computes_d_q:
+        place = place_of(wg, step, number)
+        send_d_q(wg, work, await_matmuls(0, d_q), last_place if wg.number == 0 else place)
+        last_place = place
     counts = Counts(count + 1, progress.counts.staged)
-    return Progress(None, total, counts, last_block) if wg.number == 0 else Progress(total, None, counts, last_block)
+    return Progress(None, total, counts, last_place) if wg.number == 0 else Progress(total, None, counts, last_place)

@@ -6,7 +6,7 @@
 from ...backward.row_stats import DELTA_WORD
 from ..primitives.gluon import await_matmuls, gl, jit, warpgroup_mma
 from ..primitives.matmuls import ROWS, as_operand
-from .d_q import add_d_q, block_of, start_d_q
+from .d_q import place_of, send_d_q, start_d_q
 from .operands import await_step, k_and_v, q_and_d_out, start_product
 from .scores import gradients_of, row_stat, tile_of, weights_of
 from .state import Counts, Progress, Step, Warpgroup, Work
@@ -60,7 +60,7 @@ def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, 
     site: gl.constexpr = wg.site
     tiles: gl.constexpr = wg.tiles
     part: gl.constexpr = tiles.step if (site.masked_is_light if MASKED else site.unmasked_is_light) else ROWS
-    d_k, d_v, last_block = progress.d_k, progress.d_v, progress.last_block
+    d_k, d_v, last_place = progress.d_k, progress.d_v, progress.last_place
     count, staged_count = progress.counts
     step = await_step(wg, work, number, progress.counts)
     dots, d_weights = _start_products(wg, work, count, 0, part)
@@ -81,17 +81,17 @@ def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, 
     q, d_out = q_and_d_out(wg, count, tiles.step - part, part)
     weights, d_scores = as_operand(weights, d_v), as_operand(d_scores, d_k)
     d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
-    if tiles.adds_d_q:
+    if tiles.computes_d_q:
         _share_d_scores(wg, parts, count)
         d_q = start_d_q(wg, work, count)
         d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
         d_q, d_v, _ = await_matmuls(1, d_q, d_v, weights)
-        block = block_of(wg, step)
-        add_d_q(wg, d_q, last_block if wg.number == 0 else block)
+        place = place_of(wg, step, number)
+        send_d_q(wg, work, d_q, last_place if wg.number == 0 else place)
         d_k, _ = await_matmuls(0, d_k, d_scores)
-        last_block = block
+        last_place = place
     else:
         d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
         d_v, d_k, _, _ = await_matmuls(0, d_v, d_k, weights, d_scores)
     wg.channels.queries.release(count)
-    return Progress(d_k, d_v, Counts(count + 1, staged_count), last_block)
+    return Progress(d_k, d_v, Counts(count + 1, staged_count), last_place)

@@ -61,7 +61,7 @@ class Exchange:
 class Outputs:
     d_k: gl.base_value  # TMA descriptors
     d_v: gl.base_value
-    dq_accum: gl.base_value  # a descriptor if `tiles.adds_by_tma`, else a pointer, or None
+    d_q: gl.base_value  # dQ or `dq_accum`, as `tiles.d_q_exit` needs it, or None
     buffers: gl.shared_memory_descriptor  # one for each warpgroup, for whatever leaves by TMA
 
 
@@ -122,7 +122,7 @@ class Progress:
     d_k: gl.tensor  # an accumulator, or None if the other warpgroup holds it
     d_v: gl.tensor
     counts: Counts  # of the next step
-    last_block: gl.tensor  # of `dq_accum`, for the previous step, or -1 before an item's first
+    last_place: gl.tensor  # of the previous step's dQ, or -1 before an item's first: see `place_of`
 
 
 @jit

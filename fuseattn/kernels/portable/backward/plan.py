@@ -44,8 +44,7 @@ def _key_gradients(run: BackwardPass, names: Sequence[str]) -> None:
         Constants(run.walks(tiling)),
         **run.options(tiling),
     )
-    for name, target in targets.items():
-        sum_splits(run, name, target)
+    sum_splits(run, targets)
 
 
 def query_gradient(run: BackwardPass) -> None:

@@ -17,6 +17,7 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
     if problem.itemsize == 2:
         tiles = [(128, 64, 8 if width > 64 else 4), (64, 64, 4), (64, 32, 4)] if width <= 128 else [(64, 32, 8)]
     else:
+        width = max(width, power_of_two(problem.key_size))  # Q's pieces pass through the registers too
         tiles = [(128, 64, 8), (64, 64, 4)] * (width <= 64) + [(128, 32, 8), (64, 32, 4)] * (width <= 128)
     configs = (PortableConfig(*tile, stages) for tile in (*tiles, (32, 32, 4), (16, 16, 4)) for stages in (3, 2))
     return (config for config in configs if config.fits(problem, gpu))
