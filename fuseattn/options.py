@@ -40,4 +40,5 @@ class Options:
         return next((x for x in patterns if any(name == x or fnmatchcase(name, x) for name in names)), None)
 
 
+BACKEND_DEFAULTS = Options(is_for_inductor=True)
 OPTION_NAMES = tuple(field.name for field in fields(Options) if field.name not in ("autotune", "is_for_inductor"))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls, in_kernel_invocation_manager
 from torch.autograd import forward_ad
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
@@ -26,11 +29,19 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "ShapeEnv", "TorchDispatchMode", "guard_scalar", "pytree"]
 
+# From a graph, its inputs and the patches to Inductor's configuration, to the compiled function.
+Inductor = Callable[[fx.GraphModule, Sequence[Any], dict[str, Any]], Callable[..., Any]]
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 outside_modes = _disable_current_modes
 is_subclass = is_traceable_wrapper_subclass
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  # gives the log-sum-exp too
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+SDPA_KERNELS = (  # what SDPA dispatches to, and so what a checkpoint policy names
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+    cpu_attention,
+)
 assert_async = torch.ops.aten._assert_async.msg
 assert_metadata = torch.ops.aten._assert_tensor_metadata.default
 TORCH_ATTENTION_NAMES = (
@@ -76,6 +87,16 @@ def swap_in_fakes(model: torch.nn.Module) -> FakeTensorMode:
                         is_weight = isinstance(tensor, torch.nn.Parameter)
                         store[name] = torch.nn.Parameter(fake, False) if is_weight else fake  # type: ignore[assignment]
     return mode
+
+
+@contextlib.contextmanager
+def allowing_meta_constants() -> Iterator[None]:
+    """`torch.tensor(..., device="meta")` bypasses fake mode, and Dynamo would then refuse its result as an input."""
+    before, fake_tensor_tls.allow_non_fake_inputs_override = fake_tensor_tls.allow_non_fake_inputs_override, True
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = before
 
 
 def guards_are_checked() -> bool:
@@ -204,6 +225,11 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     return {a.name: args[n] if n < len(args) else kwargs.get(a.name, a.default_value) for n, a in enumerate(formal)}
 
 
+def list_positions(op: OpOverload) -> set[int]:
+    """Of the arguments that are lists."""
+    return {n for n, argument in enumerate(op._schema.arguments) if isinstance(argument.type, torch.ListType)}
+
+
 def written_arguments(op: OpOverload) -> list[str]:
     if op_name(op) == "inductor::resize_storage_bytes_":  # Dynamo's `untyped_storage().resize_`, which declares none
         return [op._schema.arguments[0].name]
@@ -261,6 +287,78 @@ def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], patches:
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def divert_default_backend(
+    compile_graph: Callable[[fx.GraphModule, Sequence[Any], dict[str, Any], Inductor], Callable[..., Any]],
+) -> Callable[[], None]:
+    """Sends the graphs of `backend="inductor"` to `compile_graph`, with their patches and the way on to Inductor.
+
+    Returns what undoes that.
+    """
+    backend_type: Any = torch._TorchCompileInductorWrapper
+    original = backend_type.__call__
+
+    def diverted(backend: Any, graph: fx.GraphModule, inputs: Sequence[Any], config_patches: Any = None) -> Any:
+        def inductor(graph: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+            twin = copy.copy(backend)  # Dynamo compares backends by their `config`
+            twin.config = patches
+            return original(twin, graph, inputs)
+
+        return compile_graph(graph, inputs, backend.config | (config_patches or {}), inductor)
+
+    backend_type.__call__ = diverted
+    return functools.partial(setattr, backend_type, "__call__", original)
+
+
+def is_in_aot_compile() -> bool:
+    from torch._functorch import config
+
+    return config.force_autograd_cache and config.bundled_autograd_cache
+
+
+def serializable(
+    call: Callable[..., Any], compiled: Any, rewrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """`call`, in the form that `aot_compile` can save. It wraps Inductor's `compiled`, as `rewrap` will at a load."""
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+    def run(*inputs: Any) -> Any:
+        return call(*inputs)
+
+    run.serialize = lambda: _WrappedCacheEntry(compiled.serialize(), rewrap)  # type: ignore[attr-defined]
+    return BundledAOTAutogradSerializableCallable(run)
+
+
+@dataclass
+class _WrappedCacheEntry:
+    """Stands in for AOTAutograd's cache entry, which is all that torch saves of a compiled function."""
+
+    entry: Any
+    rewrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+    sanitized_aot_config: None = None  # torch reads it, only to pass it to `wrap_post_compile`
+
+    def wrap_post_compile(self, *_: Any) -> Callable[[list[Any]], Any]:
+        from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+
+        call = self.rewrap(deserialize_bundled_cache_entry(self.entry))
+        return lambda inputs: call(*inputs)
+
+
+def wrap_checkpoint_policy(body: fx.GraphModule, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replaces the policy of the selective checkpoint whose body this is, if it is one."""
+    if (original := body.meta.get("_checkpoint_context_fn")) is None:
+        return
+
+    @functools.wraps(original)  # with its `cache_hash`, which AOTAutograd's cache needs
+    def contexts() -> Any:
+        modes = original()
+        for mode in modes:
+            if getattr(mode, "policy_fn", None):  # a `context_fn` may give any dispatch modes
+                mode.policy_fn = wrap(mode.policy_fn)
+        return modes
+
+    body.meta["_checkpoint_context_fn"] = contexts
 
 
 def inductor_error() -> type[Exception]:
@@ -424,6 +522,10 @@ def forget_compiled(code: types.CodeType) -> None:
     torch._dynamo.reset_code(code)
 
 
+def forget_all_compiled() -> None:
+    torch._dynamo.reset_code_caches()
+
+
 def unlimited_recompiles() -> contextlib.AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096)
 
@@ -433,6 +535,17 @@ def uncompiled(model: Any) -> Any:
     if isinstance(model, torch._dynamo.OptimizedModule):
         return model._orig_mod
     return torch._dynamo.eval_frame.innermost_fn(model) if isinstance(model, types.FunctionType) else model
+
+
+def named_backend(model: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The backend that `torch.compile` or `Module.compile` was given, and its keywords. None for the default one."""
+    entries = model, getattr(model, "_compiled_call_impl", None), getattr(model, "forward", None)
+    getters = (getattr(entry, "get_compiler_config", None) for entry in entries)
+    if (getter := next((x for x in getters if isinstance(x, types.FunctionType)), None)) is None:
+        return None
+    context = inspect.getclosurevars(getter).nonlocals["self"]  # a compiled function has no attribute for it
+    backend = torch._dynamo.eval_frame.innermost_backend(context.callback)
+    return (backend.compiler_fn, backend.kwargs) if isinstance(backend, torch._TorchCompileWrapper) else None
 
 
 def numerical_settings() -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from ..cost.gpus import Gpu
 from ..fusion import fused_copy, planning_for
 from ..integration.explain import survey
 from ..kernels.devices import gpu_of
-from ..options import Options
+from ..options import BACKEND_DEFAULTS, Options
 from ..report.copies import private_copies
 from ..report.findings import Finding
 from ..report.sites import RUNS_AS, headline
@@ -34,7 +34,12 @@ def default_gpu() -> Gpu:
 
 
 def examine(
-    request: Request, gpu: Gpu, steps: Steps, device: str | None = None, train_mode: bool = True
+    request: Request,
+    gpu: Gpu,
+    steps: Steps,
+    device: str | None = None,
+    train_mode: bool = True,
+    options: Options = BACKEND_DEFAULTS,
 ) -> tuple[Target, list[Finding]]:
     """With a device, the target is left ready to run there."""
     steps.note("Loading")
@@ -48,9 +53,10 @@ def examine(
         if target.exported:
             assert isinstance(target.model, torch.fx.GraphModule)
             inputs = pytree.tree_leaves((target.args, target.kwargs))
-            return target, fused_copy(target.model, inputs, Options(), planning_for(gpu))[1]
+            as_for_fuse = dataclasses.replace(options, strict=False, is_for_inductor=False)
+            return target, fused_copy(target.model, inputs, as_for_fuse, planning_for(gpu))[1]
         traced = fresh(target) if device else target
-        return target, survey(traced.model, traced.args, traced.kwargs, gpu)
+        return target, survey(traced.model, traced.args, traced.kwargs, gpu, options)
 
 
 def fresh(target: Target) -> Target:

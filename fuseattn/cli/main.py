@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import json
 import logging
 import os
 import re
@@ -60,6 +61,29 @@ def _gpu(_: click.Context, __: click.Parameter, value: str | None) -> Gpu | None
         if letters(value.lower()) == letters(gpu.name.lower()):
             return gpu
     raise BadInput(f"unknown GPU '{value}'; choose from {', '.join(GPUS)}")
+
+
+def _options(_: click.Context, __: click.Parameter, settings: Sequence[str]) -> dict[str, Any]:
+    options = {}
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        if not (name and equals):
+            raise BadInput(f"--option takes NAME=VALUE, not '{setting}'")
+        if name in options:
+            raise BadInput(f"""--option sets {name} twice; write a list as {name}='["one", "other"]'""")
+        options[name] = _value_of(name, text)
+    return options
+
+
+def _value_of(name: str, text: str) -> Any:
+    """JSON, or else the text itself. So is a number where it names a module, as in a `Sequential`."""
+    try:
+        value = json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError as error:
+        if text.startswith(("[", "{")):
+            raise BadInput(f"the value of --option {name} is not valid JSON: {error}") from None
+        return text
+    return text if name == "exclude" and isinstance(value, (int, float)) else value
 
 
 def _plot_file(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
@@ -129,19 +153,34 @@ def _command(function: Callable[..., int]) -> click.Command:
     callback=_plot_file,
     help="Draw the roofline and each mask's tiles.",
 )
+@click.option(
+    "--option",
+    "options",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_options,
+    help="One of the backend's options, such as exclude=vision_tower.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if any attention is declined.")
 def report(
-    request: Request, gpu: Gpu | None, show: Sequence[str], plot: Path | None, as_json: bool, strict: bool
+    request: Request,
+    gpu: Gpu | None,
+    show: Sequence[str],
+    plot: Path | None,
+    options: dict[str, Any],
+    as_json: bool,
+    strict: bool,
 ) -> int:
     """Say what fuses, why, and the traffic saved. Needs no GPU."""
     if show and as_json:
         raise BadInput("--show prints text, so it cannot go with --json")
     with _without_collection():
-        from .report import print_report
+        from .report import checked_options, print_report
 
-        sites = print_report(request, gpu, show, plot, as_json)
-    return int(strict and not all(site.fused for site in sites))
+        ours = checked_options(options)
+        findings = print_report(request, ours, gpu, show, plot, as_json)
+    return int((strict or ours.strict) and not all(finding.site.fused or finding.is_excluded for finding in findings))
 
 
 @_command

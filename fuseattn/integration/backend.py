@@ -19,7 +19,7 @@ from ..passes.listing.causes import may_hold_attention
 from ..report.findings import Finding
 from ..report.sites import Site
 from ..version import source_hash
-from . import direct_calls, wrappers
+from . import checkpoint_policy, direct_calls, wrappers
 from .disable_inductor_sdpa import DisableInductorSdpa
 from .inductor_pass import InductorPass
 from .keep_draws import KeepDraws
@@ -38,41 +38,43 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        ours, patches = split_options(mode, options or {})
-        original = wrappers.snapshot(graph) if may_hold_attention(graph) else graph
-        findings = findings_of(graph, example_inputs, ours)
-        try:
-            compiled = _compiled(graph, example_inputs, findings, patches)
-        except private.inductor_error() as error:
-            if not any(finding.site.runs_as == "sdpa" for finding in findings):
-                raise
-            # On a CPU, Inductor 2.11 writes invalid C++ for a padding mask of dynamic length, which a site absorbs.
-            graph = wrappers.snapshot(original)
-            findings = findings_of(graph, example_inputs, replace(ours, is_for_inductor=False))
-            compiled = _compiled(graph, example_inputs, findings, patches)
-            warn_of_fallback("Inductor failed on a graph whose SDPA was left to torch; taking that over", error)
-        if (hazards := hazards_in(findings)).pairs:
-            compiled = wrappers.unless_inputs_overlap(compiled, original, hazards)
-        for finding in findings:  # only now, since Dynamo may abandon a trace while Inductor is at work
-            logger.log(logging.INFO, "%s", finding.site)
-        return compiled
+        return compile_graph(graph, example_inputs, *split_options(mode, options or {}), private.compile_with_inductor)
 
     def reset(self) -> None:
         private.reset_cuda_graphs()
 
 
-def _compiled(
-    graph: fx.GraphModule, inputs: Sequence[Any], findings: list[Finding], patches: dict[str, Any]
+def compile_graph(
+    graph: fx.GraphModule, inputs: Sequence[Any], ours: Options, patches: dict[str, Any], inductor: private.Inductor
 ) -> Callable[..., Any]:
-    trains = wrappers.trains_attention(graph)
-    # Dynamo guards the dual level, and Inductor would drop the tangents of the inputs.
-    compiled = graph if private.is_in_dual_level() else _with_inductor(graph, inputs, findings, patches)
-    return wrappers.with_first_derivatives_only(compiled) if trains else compiled
+    """The work of both the backend and `install`, which reach Inductor in different ways."""
+
+    def lowered(graph: fx.GraphModule, findings: list[Finding]) -> tuple[Callable[..., Any], wrappers.Checks]:
+        checks = wrappers.Checks(wrappers.trains_attention(graph), hazards_in(findings))
+        checkpoint_policy.save_sites_like_sdpa(graph)
+        if private.is_in_dual_level():  # Dynamo guards the level, and Inductor would drop the tangents of the inputs
+            return graph, checks
+        return inductor(graph, inputs, _all_patches(inputs, findings, patches)), checks
+
+    original = wrappers.snapshot(graph) if may_hold_attention(graph) else graph
+    findings = findings_of(graph, inputs, ours)
+    try:
+        compiled, checks = lowered(graph, findings)
+    except private.inductor_error() as error:
+        if not any(finding.site.runs_as == "sdpa" for finding in findings):
+            raise
+        # On a CPU, Inductor 2.11 writes invalid C++ for a padding mask of dynamic length, which a site absorbs.
+        graph = wrappers.snapshot(original)
+        findings = findings_of(graph, inputs, replace(ours, is_for_inductor=False))
+        compiled, checks = lowered(graph, findings)
+        warn_of_fallback("Inductor failed on a graph whose SDPA was left to torch; taking that over", error)
+    for finding in findings:  # only now, since Dynamo may abandon a trace while Inductor is at work
+        logger.log(logging.INFO, "%s", finding.site)
+    checked = checks.around(compiled, original)
+    return private.serializable(checked, compiled, checks.once_loaded) if private.is_in_aot_compile() else checked
 
 
-def _with_inductor(
-    graph: fx.GraphModule, inputs: Sequence[Any], findings: list[Finding], patches: dict[str, Any]
-) -> Callable[..., Any]:
+def _all_patches(inputs: Sequence[Any], findings: list[Finding], patches: dict[str, Any]) -> dict[str, Any]:
     patches = _safeguards([finding.site for finding in findings if not finding.is_excluded], inputs) | patches
     hooks: dict[str, type[InductorPass]] = {"joint_custom_post_pass": KeepDraws}
     # An excluded site gets all that Inductor would do for it, unless that could spoil a declined one.
@@ -80,7 +82,7 @@ def _with_inductor(
         hooks["joint_custom_pre_pass"] = DisableInductorSdpa
     for hook, kind in hooks.items():
         patches[hook] = kind(patches.get(hook, private.inductor_setting(hook)), source_hash().encode())
-    return private.compile_with_inductor(graph, inputs, patches)
+    return patches
 
 
 def _safeguards(sites: list[Site], inputs: Sequence[Any]) -> dict[str, bool]:

@@ -16,7 +16,7 @@ from .. import torch_private as private
 from ..cost.gpus import Gpu
 from ..fusion import planning_for
 from ..kernels.devices import without_kernels
-from ..options import Options
+from ..options import BACKEND_DEFAULTS, Options
 from ..passes import pipeline
 from ..passes.listing import jagged
 from ..passes.planning import Hardware
@@ -26,28 +26,45 @@ from ..report.copies import private_copies
 from ..report.details import detailed
 from ..report.findings import Finding, finding_of
 from ..report.sites import Report
+from .backend import Backend, split_options
+from .install import installed_options
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Reports what `torch.compile(model, backend="fuseattn")(*args, **kwargs)` would fuse.
+
+    To give it options, pass the result of that `torch.compile`. Otherwise it takes those of `install`, if any.
 
     It needs no GPU, builds no kernel, and leaves the model, the inputs and the random state as they were. A model
     that traces as one graph is not even run; one with graph breaks is run, on copies of its buffers and inputs.
     """
     if not callable(model):
         raise TypeError(f"explain takes a model or a function, not {type(model).__name__}")
+    options = split_options(None, options_of(model))[0]
     model, *copies = private_copies([private.uncompiled(model), *args, *kwargs.values()])
     args, kwargs = tuple(copies[: len(args)]), dict(zip(kwargs, copies[len(args) :], strict=True))
-    return Report([finding.site for finding in survey(model, args, kwargs)])
+    return Report([finding.site for finding in survey(model, args, kwargs, options=options)])
+
+
+def options_of(model: Callable[..., Any]) -> Mapping[str, Any]:
+    """The backend's options that a compile of this model would have."""
+    match private.named_backend(model):
+        case (Backend(), keywords):
+            return keywords.get("options", {})
+    return installed_options()
 
 
 def survey(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu | None = None
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    gpu: Gpu | None = None,
+    options: Options = BACKEND_DEFAULTS,
 ) -> list[Finding]:
     """Unlike `explain`, it lets a model with graph breaks change its own state and its inputs."""
     # Dynamo keeps its compiled graphs on code objects, so each call gets its own.
     root = types.FunctionType(_call.__code__.replace(), _call.__globals__)
-    observer = _Observer(root.__code__, getattr(model, "__self__", model), planning_for(gpu))
+    observer = _Observer(root.__code__, getattr(model, "__self__", model), options, planning_for(gpu))
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with (
         torch.random.fork_rng(devices),
@@ -55,6 +72,7 @@ def survey(
         observer.undoing(),
         private.unlimited_recompiles(),
         without_kernels(),
+        private.allowing_meta_constants(),
         private.watching_jagged_sdpa(observer.note_jagged_sdpa),
         private.stopped_by(_Finished),
     ):
@@ -73,9 +91,9 @@ class _Finished(Exception):
 class _Observer:
     """A backend that notes a graph's sites each time that the graph runs."""
 
-    def __init__(self, root: types.CodeType, model: Any, hardware: Hardware) -> None:
+    def __init__(self, root: types.CodeType, model: Any, options: Options, hardware: Hardware) -> None:
         self.findings: list[Finding] = []
-        self._root, self._hardware = root, hardware
+        self._root, self._options, self._hardware = root, options, hardware
         self._names = {id(part): name for name, part in model.named_modules()} if isinstance(model, nn.Module) else {}
         self._frames: set[types.CodeType] = set()
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
@@ -86,7 +104,7 @@ class _Observer:
         self._frames.add(frame)
         whole_program = frame is self._root and not private.ends_in_graph_break(graph)
         written = [] if whole_program else written_inputs(graph, example_inputs)
-        outcomes = pipeline.rewrite(graph, example_inputs, Options(is_for_inductor=True), self._hardware)
+        outcomes = pipeline.rewrite(graph, example_inputs, self._options, self._hardware)
         findings = [detailed(finding_of(outcome)) for outcome in outcomes]
         if whole_program:  # stopping here spares Dynamo its guards
             self.findings = findings

@@ -6,6 +6,7 @@ import copy
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,38 +16,62 @@ from .. import torch_private as private
 from ..call_checks import overlapping
 from ..errors import warn_of_fallback
 from ..passes.rewrite.aliasing import Hazards
+from ..passes.trace.values import Source
 
 Compiled = Callable[..., Any]
+Getter = Callable[[Sequence[Any]], Tensor]  # from a call's inputs
+_OVERLAP = "an input that an attention reads shares memory with one that is written"
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What each call of a compiled graph is checked for. A function from `aot_compile` is saved with it."""
+
+    trains: bool  # whether the graph holds a site that trains
+    hazards: Hazards
+
+    def around(self, compiled: Compiled, original: fx.GraphModule) -> Compiled:
+        """Where inputs overlap, the original runs. Compiling again would not help, as torch does not guard aliases."""
+
+        def eager(*inputs: Any) -> Any:
+            warn_of_fallback(f"{_OVERLAP}, so this call is eager")
+            return original(*inputs)
+
+        def getter(source: Source) -> Getter:
+            if isinstance(source, int):
+                return operator.itemgetter(source)
+            return lambda _: operator.attrgetter(source)(original)
+
+        return self._checked(compiled, list(map(getter, self.hazards.sources)), eager)
+
+    def once_loaded(self, compiled: Compiled) -> Compiled:
+        """The original graph is not saved. Its attributes are, as copies that no input can overlap."""
+
+        def refuse(*_: Any) -> Any:
+            raise ValueError(f"{_OVERLAP}, which a loaded function cannot run: pass a clone")
+
+        def getter(source: Source) -> Getter:
+            return operator.itemgetter(source) if isinstance(source, int) else lambda _: torch.empty(0)
+
+        return self._checked(compiled, list(map(getter, self.hazards.sources)), refuse)
+
+    def _checked(self, compiled: Compiled, getters: Sequence[Getter], on_overlap: Compiled) -> Compiled:
+        call, pairs = _with_first_derivatives_only(compiled) if self.trains else compiled, self.hazards.pairs
+
+        def run(*inputs: Any) -> Any:
+            return (call if overlapping([get(inputs) for get in getters], pairs) is None else on_overlap)(*inputs)
+
+        return run if pairs else call
 
 
 def snapshot(module: fx.GraphModule) -> fx.GraphModule:
     """A copy of the graphs, which shares all else."""
     twin = private.lazy_graph_module(module, copy.deepcopy(module.graph))
+    twin.meta.update(module.meta)  # a checkpoint's body keeps its policy there
     for name, part in module.named_children():
         if isinstance(part, fx.GraphModule):
             setattr(twin, name, snapshot(part))
     return twin
-
-
-def unless_inputs_overlap(compiled: Compiled, original: fx.GraphModule, hazards: Hazards) -> Compiled:
-    """Runs the original in eager where they do. Compiling again would not help, as torch does not guard aliases."""
-
-    def getter(source: int | str) -> Callable[[Sequence[Any]], Tensor]:
-        if isinstance(source, int):
-            return operator.itemgetter(source)
-        return lambda _: operator.attrgetter(source)(original)
-
-    getters = list(map(getter, hazards.sources))
-
-    def run(*inputs: Any) -> Any:
-        if overlapping([get(inputs) for get in getters], hazards.pairs) is None:
-            return compiled(*inputs)
-        warn_of_fallback(
-            "an input that an attention reads shares memory with one that is written, so this call is eager"
-        )
-        return original(*inputs)
-
-    return run
 
 
 def trains_attention(module: fx.GraphModule) -> bool:
@@ -56,7 +81,7 @@ def trains_attention(module: fx.GraphModule) -> bool:
     return any(graph.find_nodes(op="call_function", target=target) for graph in graphs for target in targets)
 
 
-def with_first_derivatives_only(compiled: Compiled) -> Compiled:
+def _with_first_derivatives_only(compiled: Compiled) -> Compiled:
     """AOTAutograd's gradients have no history, or only a part of it, so a second derivative would count as zero."""
 
     def run(*inputs: Any) -> Any:

@@ -28,7 +28,7 @@ DIRECT_OPERATORS: list[OpOverload] = []
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """`real` must take its arguments by the schema's names too."""
+    """`real` must take its arguments by the schema's names too. AOTInductor gives it None for an empty list."""
     # Without this tag Inductor may expand a broadcast mask to its full size.
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides,))
     library.impl(name, real, "CompositeExplicitAutograd")
@@ -72,6 +72,8 @@ def _attention(
     schedule: Tensor | None = None,
     tile: Sequence[int] = (),
 ) -> tuple[Tensor, ...]:
+    tensors, scalars, tile = tensors or (), scalars or (), tile or ()
+
     def request() -> Request:
         out, row_out = empty_results(q, k, v, tensors, scalars, spec)
         return forward_request({"out": out, "row_out": row_out}, q, k, v, tensors, scalars, spec, schedule, tile)
@@ -129,6 +131,7 @@ def _tile_schedule(
     device: torch.device,
 ) -> Tensor:
     """`sizes` is (batch, head, group, queries, keys), with one for an axis that the mask ignores."""
+    tensors, scalars = tensors or (), scalars or ()
 
     def request() -> Request:
         table = _empty_schedule(tensors, scalars, mask, sizes, tile, device)

@@ -21,12 +21,14 @@ def register_autograd(
     backward: Callable[..., Any],
     setup_context: Callable[..., Any] | None = None,
 ) -> None:
-    kernel = private.autograd_kernel(getattr(torch.ops.fuseattn, name).default, backward, setup_context)
+    operator = getattr(torch.ops.fuseattn, name).default
+    kernel, lists = private.autograd_kernel(operator, backward, setup_context), private.list_positions(operator)
 
     def checked(keys: torch.DispatchKeySet, *args: Any) -> Any:
         if private.is_in_dual_level() and any(map(_has_tangent, args)):  # `torch.func.jvp` opens a level too
             raise NotImplementedError("fused attention has no forward-mode derivative: run the unfused model for that")
-        return kernel(keys, *args)
+        # AOTInductor passes None for an empty list, which the dispatcher would refuse to pass on.
+        return kernel(keys, *[[] if x is None and n in lists else x for n, x in enumerate(args)])
 
     library.impl(name, checked, "Autograd", with_keyset=True)
 

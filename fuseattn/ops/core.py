@@ -37,6 +37,8 @@ def _forward(
     tile: Sequence[int],
     copies: bool,
 ) -> tuple[Tensor, ...]:
+    tensors, scalars, tile = tensors or (), scalars or (), tile or ()
+
     def request() -> Request:
         site = q, k, v, tensors, scalars, spec, schedule, tile
         names = "out", "row_out", "copy" if copies else "no_copy"
