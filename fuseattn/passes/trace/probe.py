@@ -93,7 +93,10 @@ class _Probe(fx.Interpreter):
         return self._fake_state(target, found) if isinstance(found, Tensor) else found
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return super().call_function(dropout.out_of_place if target is F.dropout else target, args, kwargs)
+        result = super().call_function(dropout.out_of_place if target is F.dropout else target, args, kwargs)
+        if target is torch.tensor and result.is_meta:  # made there, a mask's fill value would be unknown
+            return target(*args, **kwargs | {"device": "cpu"}).to("meta")
+        return result
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         module = self.fetch_attr(target)
