@@ -299,3 +299,17 @@ def test_stdout_holds_only_the_result_and_may_close_early(tmp_path):
 def test_any_other_import_registers_the_operators():
     out, modules = imported_by("-c", "import fuseattn, torch; print(torch.ops.fuseattn.attention)")
     assert out == "fuseattn.attention\n" and "click" not in modules
+
+
+def test_options_are_the_backends(run):
+    line = "report models.py:stack --seq 256 --json --option variant=decode"
+    sites = run(f'{line} --option exclude=["layers.[12]","pool"] --strict').sites
+    assert [site["variant"] for site in sites] == ["decode", None, None, "decode", None]
+    assert run(f"{line} --option exclude=layers.0 --option strict=true").status == 1
+
+
+def test_options_reach_an_archive(run):
+    layers = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(16, 2, 16) for _ in range(2))).eval()
+    torch.export.save(torch.export.export(layers, (torch.randn(9, 2, 16),)), "layers.pt2")
+    sites = run("report layers.pt2 --json --option exclude=0 --option strict=True").sites
+    assert [site["fused"] for site in sites] == [False, True]

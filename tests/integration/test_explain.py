@@ -1,4 +1,5 @@
 import copy
+import logging
 import math
 import threading
 import types
@@ -166,3 +167,69 @@ def test_a_module_in_a_closure_has_its_own_names():
     with torch.no_grad():
         (site,) = fuseattn.explain(lambda x: layers(x), torch.randn(2, 9, 16)).sites
     assert site.module.startswith("0")
+
+
+def in_place(model, **settings):
+    model.compile(**settings)
+    return model
+
+
+@pytest.mark.parametrize(
+    "compile", [torch.compile, in_place, lambda model, **settings: torch.compile(model.forward, **settings)]
+)
+def test_a_compiled_model_brings_its_options(compile, without_inductor, caplog):
+    options = {"exclude": "1", "variant": "decode", "strict": True, "mode": "reduce-overhead"}
+    compiled, x = compile(stack(), backend="fuseattn", options=options), torch.randn(2, 300, 16)
+    sites = fuseattn.explain(compiled, x).sites
+    assert [site.variant for site in sites] == ["decode", None, "decode"] and "exclude" in sites[1].reason
+    with caplog.at_level(logging.INFO, "fuseattn"):
+        compiled(x)
+    if compile is not in_place:  # Dynamo starts no frame in a `Sequential` that is compiled in place
+        assert [record.getMessage() for record in caplog.records if record.name == "fuseattn"] == [*map(str, sites)]
+
+
+def test_the_installed_options_count_unless_the_backend_is_named():
+    def fused(model):
+        return [site.fused for site in fuseattn.explain(model, torch.randn(2, 9, 16)).sites]
+
+    model = stack()
+    with fuseattn.install(exclude="0"):
+        assert fused(model) == fused(torch.compile(model)) == [False, True, True]
+        assert fused(torch.compile(model, backend="fuseattn")) == [True] * 3
+
+
+def test_a_models_keywords_are_never_options():
+    def program(x, *, options, exclude, strict):
+        return scores(x * options, x + exclude).softmax(-1) @ (x * strict)
+
+    compiled = torch.compile(program, backend="fuseattn", options={"variant": "decode"})
+    (site,) = fuseattn.explain(compiled, torch.randn(2, 300, 16), options=2, exclude=3, strict=4).sites
+    assert site.variant == "decode"
+
+
+def test_strict_lists_what_a_compile_would_raise_for_and_a_bad_option_raises():
+    def explained(**options):
+        compiled = torch.compile(lambda x: (x @ x.mT).softmax(-2) @ x, backend="fuseattn", options=options)
+        return fuseattn.explain(compiled, torch.randn(2, 9, 16)).sites
+
+    assert [site.fused for site in explained(strict=True)] == [False]
+    with pytest.raises(ValueError, match="did you mean 'strict'"):
+        explained(strikt=True)
+
+
+def test_constants_that_are_made_on_the_meta_device():
+    def program(q, k, v):
+        at, hidden = torch.arange(512, device=q.device), torch.tensor(-math.inf, device=q.device)
+        return torch.where(at <= at[:, None], q @ k.mT / torch.tensor(8.0, device=q.device), hidden).softmax(-1) @ v
+
+    (site,) = fuseattn.explain(program, *qkv(512, device="meta")).sites
+    assert (site.mask, site.score) == ("key <= query", "dot * 0.125")
+
+
+def test_a_transformers_model_on_the_meta_device():
+    transformers = pytest.importorskip("transformers")
+    with torch.device("meta"):
+        model = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=1, attn_implementation="eager"))
+    with torch.no_grad():
+        (site,) = fuseattn.explain(model, torch.zeros(1, 512, dtype=torch.long, device="meta")).sites
+    assert (site.fused, site.mask) == (True, "key <= query")
