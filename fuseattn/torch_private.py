@@ -345,20 +345,20 @@ class _WrappedCacheEntry:
         return lambda inputs: call(*inputs)
 
 
-def wrap_checkpoint_policy(body: fx.GraphModule, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Replaces the policy of the selective checkpoint whose body this is, if it is one."""
-    if (original := body.meta.get("_checkpoint_context_fn")) is None:
-        return
+def wrap_checkpoint_policy(body: fx.GraphModule, decide: Callable[..., Any]) -> None:
+    """If this is a selective checkpoint's body, `decide(policy, context, op, ...)` answers in place of its policy."""
+    if (original := body.meta.get("_checkpoint_context_fn")) is not None:
+        contexts = functools.partial(_checkpoint_contexts, original, decide)  # AOTAutograd's cache pickles it
+        vars(contexts)["cache_hash"] = getattr(original, "cache_hash", None)
+        body.meta["_checkpoint_context_fn"] = contexts
 
-    @functools.wraps(original)  # with its `cache_hash`, which AOTAutograd's cache needs
-    def contexts() -> Any:
-        modes = original()
-        for mode in modes:
-            if getattr(mode, "policy_fn", None):  # a `context_fn` may give any dispatch modes
-                mode.policy_fn = wrap(mode.policy_fn)
-        return modes
 
-    body.meta["_checkpoint_context_fn"] = contexts
+def _checkpoint_contexts(original: Callable[[], Any], decide: Callable[..., Any]) -> Any:
+    modes = original()
+    for mode in modes:
+        if getattr(mode, "policy_fn", None):  # a `context_fn` may give any dispatch modes
+            mode.policy_fn = functools.partial(decide, mode.policy_fn)
+    return modes
 
 
 def inductor_error() -> type[Exception]:

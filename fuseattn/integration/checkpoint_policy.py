@@ -5,7 +5,6 @@ A policy names operators, and few know of ours. Without this, the backward pass 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +22,7 @@ _RECOMPUTES = False, CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RE
 def save_sites_like_sdpa(module: fx.GraphModule) -> None:
     for body in module.modules():
         if isinstance(body, fx.GraphModule):
-            private.wrap_checkpoint_policy(body, lambda policy: functools.partial(_decision, policy))
+            private.wrap_checkpoint_policy(body, _decision)
 
 
 def _decision(policy: Callable[..., Any], context: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:

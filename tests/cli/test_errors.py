@@ -196,12 +196,22 @@ def test_debug_shows_the_traceback(run):
 
 
 def test_options(run):
-    settings = "strict", "varient=decode", "variant=fast", "strict=yes", "exclude=[pool]", "exclude=a --option exclude=b"
-    assert_expected_inline(errors(run, *(f"report models.py:head --option {setting}" for setting in settings)), """\
+    settings = (
+        "strict",
+        "varient=decode",
+        "variant=fast",
+        "strict=yes",
+        "exclude=[pool]",
+        "exclude=a --option exclude=b",
+    )
+    assert_expected_inline(
+        errors(run, *(f"report models.py:head --option {setting}" for setting in settings)),
+        """\
 $ report models.py:head --option strict
 error: --option takes NAME=VALUE, not 'strict'
 $ report models.py:head --option varient=decode
-error: unknown option 'varient' (did you mean 'variant'?). fuseattn's options are mode, variant, strict, take_over_sdpa, batch_invariant, fp8_prefill, exclude.
+error: unknown option 'varient' (did you mean 'variant'?). fuseattn's options are mode, variant, strict, \
+take_over_sdpa, batch_invariant, fp8_prefill, exclude.
 $ report models.py:head --option variant=fast
 error: unknown variant 'fast'; the variants are 'prefill' and 'decode'
 $ report models.py:head --option strict=yes
@@ -210,4 +220,5 @@ $ report models.py:head --option exclude=[pool]
 error: the value of --option exclude is not valid JSON: Expecting value: line 1 column 2 (char 1)
 $ report models.py:head --option exclude=a --option exclude=b
 error: --option sets exclude twice; write a list as exclude='["one", "other"]'
-""")
+""",
+    )

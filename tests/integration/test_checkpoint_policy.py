@@ -14,7 +14,7 @@ from support import qkv, scores
 from .passes_run import passes_run
 
 aten = torch.ops.aten
-pytestmark = pytest.mark.usefixtures("planned_for_a_gpu", "without_codegen")
+pytestmark = pytest.mark.usefixtures("planned_for_a_gpu")
 
 
 def textbook(q, k, v):

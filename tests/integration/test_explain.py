@@ -169,6 +169,15 @@ def test_a_module_in_a_closure_has_its_own_names():
     assert site.module.startswith("0")
 
 
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = stack()
+
+    def forward(self, x):
+        return self.layers(x)
+
+
 def in_place(model, **settings):
     model.compile(**settings)
     return model
@@ -178,14 +187,13 @@ def in_place(model, **settings):
     "compile", [torch.compile, in_place, lambda model, **settings: torch.compile(model.forward, **settings)]
 )
 def test_a_compiled_model_brings_its_options(compile, without_inductor, caplog):
-    options = {"exclude": "1", "variant": "decode", "strict": True, "mode": "reduce-overhead"}
-    compiled, x = compile(stack(), backend="fuseattn", options=options), torch.randn(2, 300, 16)
+    options = {"exclude": "layers.1", "variant": "decode", "strict": True, "mode": "reduce-overhead"}
+    compiled, x = compile(Model(), backend="fuseattn", options=options), torch.randn(2, 300, 16)
     sites = fuseattn.explain(compiled, x).sites
     assert [site.variant for site in sites] == ["decode", None, "decode"] and "exclude" in sites[1].reason
     with caplog.at_level(logging.INFO, "fuseattn"):
         compiled(x)
-    if compile is not in_place:  # Dynamo starts no frame in a `Sequential` that is compiled in place
-        assert [record.getMessage() for record in caplog.records if record.name == "fuseattn"] == [*map(str, sites)]
+    assert [record.getMessage() for record in caplog.records if record.name == "fuseattn"] == [*map(str, sites)]
 
 
 def test_the_installed_options_count_unless_the_backend_is_named():

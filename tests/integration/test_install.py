@@ -81,7 +81,9 @@ def test_the_latest_one_rules_and_any_can_be_removed(without_inductor):
 def test_the_named_backend_fuses_once_and_keeps_its_own_options(without_inductor, caplog):
     with fuseattn.install(variant="decode"), caplog.at_level(logging.INFO, "fuseattn"):
         assert fuses(torch.compile(attend, backend="fuseattn", options={"variant": "prefill"}))
-    assert ["fused as prefill" in record.getMessage() for record in caplog.records if record.name == "fuseattn"] == [True]
+    assert ["fused as prefill" in record.getMessage() for record in caplog.records if record.name == "fuseattn"] == [
+        True
+    ]
     assert without_inductor.call_count == 1
 
 
@@ -97,7 +99,9 @@ def test_inductor_gets_what_the_backend_gives_it(program, without_inductor):
     def given(**settings):
         torch.compile(program, mode="max-autotune", **settings)(*qkv())
         (graph, _), keywords = without_inductor.call_args
-        return graph.code, {name: x if isinstance(x, int) else type(x) for name, x in keywords["config_patches"].items()}
+        return graph.code, {
+            name: x if isinstance(x, int) else type(x) for name, x in keywords["config_patches"].items()
+        }
 
     with fuseattn.install():
         installed = given()
