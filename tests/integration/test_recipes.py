@@ -30,6 +30,7 @@ def on_its_own(tmp_path, monkeypatch):
     """In an empty folder, on the CPU. SDPA is taken over, as it is on a GPU."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", os.environ | {"ACCELERATE_USE_CPU": "true"})  # Trainer sets variables
+    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)  # and TF32, beside a GPU
     with as_for_a_gpu():
         yield
     for installation in list(install._installations):
