@@ -1,6 +1,7 @@
 """`fuseattn.install`, and `aot_compile` through it and through the backend."""
 
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,6 +155,12 @@ def test_a_precompiled_function_checks_for_overlapping_inputs(without_codegen, t
         assert_close(compiled(*overlapping()), counts_then_attends(*overlapping()))
     with pytest.raises(ValueError, match=r"shares memory .* pass a clone"):
         loaded(*overlapping())
+    # Users' files hold these names, so none may move.
+    assert set(re.findall(rb"(fuseattn\.[\w.]+)\x94\x8c.(\w+)", (tmp_path / "saved").read_bytes())) == {
+        (b"fuseattn.integration.wrappers", b"Checks"),
+        (b"fuseattn.passes.rewrite.aliasing", b"Hazards"),
+        (b"fuseattn.torch_private", b"_WrappedCacheEntry"),
+    }
 
 
 def test_a_precompiled_function_trains_and_refuses_a_second_derivative(without_codegen, tmp_path):
