@@ -44,11 +44,6 @@ def two_sets_of_keys(q, k, v):
 
 # The words of the hint, the program that gets it, and the program that follows it.
 FOLLOWED = {
-    "exp2": (
-        "math.log(base)",
-        lambda q, k, v: normalised(scores(q, k).exp2()) @ v,
-        lambda q, k, v: (scores(q, k) * math.log(2)).softmax(-1) @ v,
-    ),
     "power": (
         "math.log(base)",
         lambda q, k, v: normalised(3 ** scores(q, k)) @ v,
@@ -62,8 +57,8 @@ FOLLOWED = {
     ),
     "shifted, then scaled": (
         "leave it to the softmax",
-        lambda q, k, v: (((s := scores(q, k) / 4) - s.amax(-1, keepdim=True)) * 4).softmax(-1) @ v,
-        attend,
+        lambda q, k, v: (((s := scores(q, k) + v[..., :1, :8]) - s.amax(-1, keepdim=True)) * 4).softmax(-1) @ v,
+        lambda q, k, v: ((scores(q, k) + v[..., :1, :8]) * 4).softmax(-1) @ v,
     ),
     "baddbmm_": (
         "a @ b + bias",

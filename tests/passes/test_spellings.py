@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import Recording, assert_fuses, positions, qkv, scores
+from support import Recording, assert_declined, assert_fuses, assert_trains, positions, qkv, scores
 
 
 def future(q, k):
@@ -100,6 +100,11 @@ SOFTMAXES = {
     "softmin": lambda s: F.softmin(-s, -1),
     "shifted first": lambda s: (s - s.amax(-1, keepdim=True)).softmax(-1),
     "shifted by a clamped maximum": lambda s: normalised((s - s.amax(-1, keepdim=True).clamp(min=0)).exp(), 1.0),
+    "shifted, then scaled": lambda s: ((s - s.amax(-1, keepdim=True)) * 3).softmax(-1),
+    "shifted, then divided": lambda s: normalised(((s - s.amax(-1, keepdim=True)) / 0.7).exp(), 0.5),
+    "in base two": lambda s: normalised(s.exp2()),
+    "in base two, shifted": lambda s: normalised((s - s.amax(-1, keepdim=True)).exp2(), 0.5),
+    "in base two, scaled": lambda s: normalised(((s - s.amax(-1, keepdim=True)) * 1.44).exp2()),
     "in place": in_place,
     "normalised twice": lambda s: normalised(s.softmax(-1), 0.1),
     "sink last": lambda s: F.pad(s, (0, 1)).softmax(-1)[..., :-1],
@@ -132,7 +137,25 @@ def added_in_place(s, hide):
     return s.softmax(-1)
 
 
+def relaxed(s):
+    """CogView's way to keep float16 from overflowing."""
+    return ((s / 32 - (s / 32).amax(-1).unsqueeze(-1)) * 32).softmax(-1)
+
+
+def replaced(s, hide):
+    stored = hide[0, :1].to(s.dtype) + 0.25
+    return torch.where(hide.all(-1, True), stored, s.masked_fill(hide, -inf).softmax(-1))
+
+
 MASKINGS = {
+    "lowest, then relaxed": lambda s, hide: relaxed(s + hide.to(s.dtype) * lowest(s)),
+    "lowest, in base two": lambda s, hide: normalised(
+        ((m := s.masked_fill(hide, lowest(s))) - m.amax(-1, True)).exp2()
+    ),
+    "empty rows replaced": replaced,
+    "empty rows made uniform": lambda s, hide: (
+        s.masked_fill(hide, -inf).softmax(-1).masked_fill(hide.all(-1, True), 1 / 12)
+    ),
     "assigned": assigned,
     "assigned on the last axes": assigned_on_last_axes,
     "added in place": added_in_place,
@@ -158,6 +181,83 @@ def test_maskings_with_an_empty_row(spelling, dtype):
         return spelling(scores(q, k).to(dtype), hide).to(v.dtype) @ v
 
     assert_fuses_whole(program, *qkv(9, 12, dtype=dtype))
+
+
+def test_a_scale_after_the_shift_is_declined_where_a_mask_would_overflow_before_it():
+    def program(q, k, v, bias):
+        s = scores(q, k) + bias
+        return ((s - s.amax(-1, keepdim=True)) * 32).softmax(-1) @ v
+
+    bias = torch.zeros(9, 9)
+    bias[2] = lowest(bias)
+    assert_declined(program, *qkv(9), bias, because="a reduction of their own row")
+    assert_fuses_whole(program, *qkv(9, dtype=torch.float16), bias.half().clamp(min=-1e4))
+
+
+def test_a_row_that_overflows_before_the_shift_is_nan():
+    def program(q, k, v, bias):
+        s = (scores(q, k) + bias) * 1.44
+        return normalised((s - s.amax(-1, keepdim=True)).exp2()) @ v
+
+    bias = torch.zeros(9, 9)
+    bias[2] = lowest(bias)
+    assert_fuses_whole(program, *qkv(9), bias)
+
+
+DISTANCES = {
+    "squared": lambda q, k: -torch.cdist(q, k).square() / 8,
+    "plain": lambda q, k: -torch.cdist(q, k),
+    "from the keys": lambda q, k: -torch.cdist(k, q).mT.pow(2) / 8,
+    "to shared keys": lambda q, k: -(torch.cdist(q, k[0, 0]) ** 2) / 8,
+    "to themselves": lambda q, k: -(torch.cdist(k, k) ** 2) / 8,
+}
+
+
+@each(DISTANCES)
+@pytest.mark.parametrize("check", [assert_fuses_whole, assert_trains])
+def test_distances(spelling, check):
+    backend = check(lambda q, k, v: spelling(q, k).softmax(-1) @ v, *qkv(30, 40))
+    assert not any("cdist" in str(node.target) for graph in backend.graphs for node in graph.graph.nodes)
+
+
+NOISES = {
+    "normal": lambda s: s + torch.randn(s.shape[-2:]),
+    "like the scores": lambda s: s + torch.randn_like(s),
+    "uniform, as a mask": lambda s: s.masked_fill(torch.rand(s.shape) < 0.3, -1e9),
+    "integers": lambda s: s + torch.randint_like(s, 3),
+    "overwritten afterwards": lambda s: (s + (noise := torch.randn(s.shape)), noise.zero_())[0],
+    "Gumbel": lambda s: s - torch.empty_like(s).exponential_().log(),
+}
+
+
+@each(NOISES)
+def test_a_random_bias_is_drawn_once_and_in_its_place(spelling):
+    def program(q, k, v):
+        return torch.rand(3), spelling(scores(q, k)).softmax(-1) @ v, torch.rand(3)
+
+    args, backend = [x.requires_grad_() for x in qkv(9, 12)], Recording()
+    found = []
+    for function in (program, torch.compile(program, backend=backend)):
+        torch.manual_seed(1)
+        found.append(((results := function(*args)), torch.autograd.grad(results[1].square().sum(), args)))
+    torch.testing.assert_close(*found)
+    assert [site.fused for site in backend.sites] == [True]
+
+
+LEARNING = {
+    "rows replaced": lambda s, x: torch.where(x[0, :, :, :1] > 0, x[1, :, :1, :1], s.softmax(-1)),
+    "shifted, then scaled": lambda s, x: relaxed(s + x[..., :1]),
+    "in base two": lambda s, x: normalised(((t := s + x[..., :1]) - t.amax(-1, keepdim=True)).exp2(), 0.5),
+}
+
+
+@each(LEARNING)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients(spelling, dynamic):
+    def program(q, k, v, x):
+        return spelling(causal(q, k), x) @ v
+
+    assert_trains(program, *qkv(9, 12), torch.randn(2, 3, 9, 2), dynamic=dynamic)
 
 
 def test_zeroed_keys_leave_the_nans_of_a_row_that_another_mask_empties():

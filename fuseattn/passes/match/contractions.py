@@ -93,7 +93,7 @@ def candidates(trace: Trace, sizes: Sizes) -> Iterator[Candidate]:
                 if operand in normalised_by:
                     yield Candidate(contraction, side, normalised_by[operand])
                     break
-        elif value.name in SOFTMAXES or (value.name == "exp" and _is_normalised(value)):
+        elif value.name in SOFTMAXES or (value.name in ("exp", "exp2") and _is_normalised(value)):
             normalised_by[value] = [value]
         elif carriers := [x for x in value.inputs if x in normalised_by and _keeps_weights(value, x, sizes)]:
             normalised_by[value] = list(dict.fromkeys(found for x in carriers for found in normalised_by[x]))
@@ -101,7 +101,7 @@ def candidates(trace: Trace, sizes: Sizes) -> Iterator[Candidate]:
 
 def _is_normalised(exp: Value) -> bool:
     """Whether an exponential is part of a softmax written out by hand: it is summed, or shifted by a log-sum-exp."""
-    twins = [user for user in exp.inputs[0].users if user.name == "exp"]
+    twins = [user for user in exp.inputs[0].users if user.name == exp.name]
     after = nearby(twins, lambda value: value.users if can_follow(value) else (), steps=3)
     before = nearby([exp], lambda value: value.inputs if can_follow(value) else (), steps=4)
     summed = any(value.name == "sum" and not as_contraction(value) for value in after)

@@ -87,7 +87,7 @@ def _build_statistic(
             return None
         read = scores_in(expr)
     except Refusal:
-        read = set()
+        read = frozenset()
     if len(read) != 1 or not read.issubset(scores):
         raise refusal.weights_escape(value, what, returned=False)
     return expr

@@ -19,7 +19,7 @@ from ...ir.table import STOP_GRADIENT
 from ...ir.verify import verify
 from ..index.axes import Axes, split_batch
 from ..index.builder import ExprBuilder
-from ..index.maps import Indexer, Variable, until_settled, variables_in, variables_of
+from ..index.maps import Indexer, Position, Variable, until_settled, variables_in, variables_of
 from ..index.strided import View, view_of
 from ..index.views import source_of
 from ..sharding.shards import ShardedLowering, common, settle_sharding
@@ -202,7 +202,8 @@ class _Attempt:
             self.indexer, axes, [x.view for x in (q, k, v, *more)], (*term.roots, factor, *statistics.values())
         )
         lower = ShardedLowering(self.sizes, axes, sharding, self.indexer)
-        resolve = functools.partial(over_statistics, score=term.score)
+        keys = self.indexer.expr(Position(offset=axes.size("key")))
+        resolve = functools.partial(over_statistics, score=term.score, keys=keys)
         rows = [resolve(expr) for expr in (factor, *statistics.values())]
         dtype = FROM_TORCH[self.target.dtype] if alone else DType.FLOAT32
         lowered, output = lower(dots.score), _weighted_by(lower(rows[0]), v.scale)

@@ -12,16 +12,19 @@ from typing import NamedTuple
 
 import torch
 
-from ...ir.build import all_of, apply, negate, rebuild, rewrite, substitute, where
-from ...ir.expr import FALSE, ROW_MAX, ROW_SUM, TRUE, Expr, const, walk
+from ...ir.build import all_of, apply, cast, negate, rebuild, substitute, where
+from ...ir.dtypes import DType
+from ...ir.expr import FALSE, ROW_MAX, ROW_SUM, TRUE, Expr, const, node
 from ...ir.primitives import MatchOp
 from ...ir.recursion import recursive
-from ..index.reductions import MATMULS, key_max, key_sum, shifted_exp
+from ..index.reductions import key_max, key_sum, shifted_exp
 from ..trace import refusal
-from ..trace.values import Value
+from .exponents import offset_of, split_exponent, times
 
 _LOWEST = torch.finfo(torch.float32).min
 _NEXT_LOWEST = _LOWEST * (1 - 2**-24)
+_REDUCTIONS = MatchOp.KEY_MAX, MatchOp.KEY_SUM, MatchOp.SHIFTED_EXP
+_KEY_COUNT = key_sum(const(1.0))
 
 
 class Term(NamedTuple):
@@ -46,21 +49,6 @@ Factors = dict[Term, Expr]
 
 
 @recursive
-def _split_exponent(exponent: Expr) -> tuple[Expr, Expr]:
-    """`(score, key_max(exponent))`, where the exponent is the score plus a shift made of the row's reductions."""
-    if not exponent.has_reduction:
-        return exponent, key_max(exponent)
-    keyed = [n for n, arg in enumerate(exponent.args) if "key" in arg.reads]
-    if (exponent.op == "add" and len(keyed) == 1) or (exponent.op == "sub" and keyed == [0]):
-        score, row_max = _split_exponent(exponent.args[keyed[0]])
-        return score, apply(exponent.op, *(row_max if "key" in arg.reads else arg for arg in exponent.args))
-    if exponent.op == "cast":
-        return _split_exponent(exponent.args[0])
-    hint = f"if that only subtracts the row's maximum, leave it to the softmax; otherwise {refusal.RUNS_AS_WRITTEN}"
-    raise refusal.Refusal("the scores depend on a reduction of their own row", hint)
-
-
-@recursive
 def factors(weights: Expr, may_drop: bool = False) -> Factors:
     """The weights as a sum of `factor * shifted_exp(score)`: each term's factor, which still holds reductions.
 
@@ -69,8 +57,10 @@ def factors(weights: Expr, may_drop: bool = False) -> Factors:
     inside = functools.partial(factors, may_drop=may_drop)
     args = weights.args
     keyed = [n for n, arg in enumerate(args) if "key" in arg.reads]
+    if weights.op == "exp2" and keyed:
+        return inside(apply("exp", times(args[0], math.log(2))))
     if weights.op in ("exp", MatchOp.SHIFTED_EXP) and keyed:
-        score, row_max = _split_exponent(args[0])
+        score, row_max = split_exponent(args[0])
         if weights.op == "exp":
             return {Term(score): apply("exp", row_max)}
         # A shift changes nothing, unless it is itself infinite or NaN.
@@ -83,6 +73,9 @@ def factors(weights: Expr, may_drop: bool = False) -> Factors:
     if (weights.op == "mul" and len(keyed) == 1) or (weights.op == "div" and keyed == [0]):
         inner = inside(args[keyed[0]])
         return {term: apply(weights.op, *(f if "key" in a.reads else a for a in args)) for term, f in inner.items()}
+    if weights.op == "where" and len(keyed) == 1 and keyed != [0] and const(0.0) not in args[1:]:
+        kept = args[0] if keyed == [1] else negate(args[0])
+        return _with_rows_replaced(kept, args[keyed[0]], args[3 - keyed[0]])
     try:
         if not (zeroed := _as_zeroed(weights)):
             raise refusal.weights_changed()
@@ -93,6 +86,25 @@ def factors(weights: Expr, may_drop: bool = False) -> Factors:
         if may_drop and (dropped := _with_keys_dropped(weights)):
             return dropped
         raise
+
+
+def _with_rows_replaced(kept: Expr, weights: Expr, number: Expr) -> Factors:
+    """`where(kept, weights, number)`, by rows. A replaced row gets equal scores, and so the mean of the values."""
+    inner = factors(weights)
+    if len(inner) != 1 or any("score" in x.reads or x.has_reduction for x in (kept, number)):
+        raise refusal.weights_changed()
+    ((term, factor),) = inner.items()
+    score = where(kept, term.score, 0.0)
+
+    @recursive
+    def of_new_score(part: Expr) -> Expr:
+        if part is term.score or not ("score" in part.reads or part.has_reduction):
+            return score if part is term.score else part
+        args = tuple(map(of_new_score, part.args))
+        return node(part.op, part.dtype, args) if part.op in _REDUCTIONS else rebuild(part, args)
+
+    replaced = apply("mul", apply("mul", number, _KEY_COUNT), apply("div", 1.0, _row_sum(score)))
+    return {Term(score): where(kept, of_new_score(factor), replaced)}
 
 
 def _with_keys_dropped(weights: Expr) -> Factors | None:
@@ -146,7 +158,7 @@ def _with_keys_zeroed(visible: Expr, weights: Expr) -> Factors:
     hidden, shown = _given(score, visible, False), _given(score, visible, True)
     if not hidden.is_const or not hidden.number <= torch.finfo(torch.float16).min:
         raise refusal.weights_changed()
-    if _least_offset(shown) > hidden.number / 4:
+    if offset_of(shown).bounds[0] > hidden.number / 4:
         return {term: where(apply("le", key_max(score), hidden.number * 0.99), 0.0, factor)}
     if hidden.number > -math.inf or factor is not apply("div", 1.0, _row_sum(score)):
         raise refusal.weights_changed()
@@ -163,29 +175,22 @@ def _row_sum(score: Expr) -> Expr:
     return key_sum(shifted_exp(score))
 
 
-def _least_offset(score: Expr) -> float:
-    """A lower bound on what is added to the dot products."""
-
-    def without_products(expr: Expr) -> Expr | None:
-        is_loaded_product = expr.op == "load" and expr.value_as(Value).name in MATMULS
-        return const(0.0) if expr.op == MatchOp.PRODUCT or is_loaded_product else None
-
-    return rewrite(score, without_products).bounds[0]
-
-
-def scores_in(expr: Expr) -> set[Expr]:
+@recursive
+def scores_in(expr: Expr) -> frozenset[Expr]:
     """The scores whose reductions an expression of the row reads."""
-    found: set[Expr] = set()
-    for reduction in walk(expr):
-        if reduction.op == MatchOp.KEY_MAX:
-            found.add(_split_exponent(reduction.args[0])[0])
-        elif reduction.op == MatchOp.KEY_SUM:
-            found |= {term.score for term in factors(reduction.args[0])}
-    return found
+    own: list[Expr] = []
+    parts = list(expr.args) if expr.has_reduction and expr is not _KEY_COUNT else []
+    if expr.op == MatchOp.KEY_MAX:
+        score, row_max = split_exponent(expr.args[0])
+        own, parts = [score], [row_max] * (row_max is not expr)
+    elif expr.op == MatchOp.KEY_SUM and parts:
+        terms = factors(expr.args[0])
+        own, parts = [term.score for term in terms], list(terms.values())
+    return frozenset(own).union(*map(scores_in, parts))
 
 
-def over_statistics(expr: Expr, score: Expr) -> Expr:
-    """An expression of the row, with its reductions in terms of `ROW_MAX` and `ROW_SUM` of this score."""
+def over_statistics(expr: Expr, score: Expr, keys: Expr) -> Expr:
+    """An expression of the row, with its reductions in terms of `ROW_MAX` and `ROW_SUM` of this score over `keys`."""
     if scores_in(expr) - {score}:
         hint = f"if they are blocks of one softmax, write it over all the keys; otherwise {refusal.RUNS_AS_WRITTEN}"
         raise refusal.Refusal("the weights are normalised by other scores than their own", hint)
@@ -194,8 +199,10 @@ def over_statistics(expr: Expr, score: Expr) -> Expr:
     def resolved(part: Expr) -> Expr:
         if not part.has_reduction:
             return part
+        if part is _KEY_COUNT:
+            return cast(keys, DType.FLOAT32)
         if part.op == MatchOp.KEY_MAX:
-            return ROW_MAX if part.args[0] is score else resolved(_split_exponent(part.args[0])[1])
+            return ROW_MAX if part.args[0] is score else resolved(split_exponent(part.args[0])[1])
         if part.op == MatchOp.KEY_SUM:
             return apply("mul", ROW_SUM, resolved(factors(part.args[0])[Term(score)]))
         return rebuild(part, map(resolved, part.args))

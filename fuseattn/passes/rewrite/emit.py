@@ -204,9 +204,12 @@ class Emitter:
         """The node of a `linear` or `matmul` holds only a view of its product, which must not be computed twice.
 
         Nor must a write such as `pool.view(-1, size)[slots] = new`, which out of place would copy the whole pool.
+        The node of a factory such as `randn` holds only a detached alias of its result.
         """
         for user in value.users:
-            named = user.name in ("view", "_unsafe_view", "reshape") and user.dtype == value.dtype and user.homes
+            is_alias = user.name == "detach" and user.step is value.step and not value.inputs
+            is_view = user.name in ("view", "_unsafe_view", "reshape") and user.dtype == value.dtype
+            named = (is_view or (is_alias and not user.fake.requires_grad)) and user.homes
             if named and user not in self._stale and (node := self._existing(user)):
                 return self.call(aten.reshape.default, node, self.shape(value.shape))
         return None

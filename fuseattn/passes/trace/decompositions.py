@@ -26,6 +26,14 @@ def _added_product(a: Arguments) -> Results:
     return (product if a["beta"] == 0 else torch.add(product, a["self"], alpha=a["beta"]),)
 
 
+def _distances(a: Arguments) -> Results:
+    """torch too computes these by a matmul, with the same cancellation. A distance of zero takes no gradient."""
+    left, right = a["x1"], a["x2"]
+    left_norms, right_norms = (x.pow(2).sum(-1, keepdim=True) for x in (left, right))
+    squares = left @ right.transpose(-2, -1) * -2 + left_norms + right_norms.transpose(-2, -1)
+    return (squares.sqrt().masked_fill(squares <= 0, 0),)
+
+
 def _scaled_dot_product(a: Arguments, causal_from_last_key: bool = False) -> Results:
     q, k, v = a["query"], a["key"], a["value"]
     k, v = (t if t.shape[-3] == q.shape[-3] else t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
@@ -87,6 +95,7 @@ def _encoder_layer(a: Arguments) -> Results:
 DECOMPOSITIONS: dict[str, Callable[[Arguments], Results]] = {
     "addmm": _added_product,
     "baddbmm": _added_product,
+    "_euclidean_dist": _distances,
     "_scaled_dot_product_flash_attention_for_cpu": _scaled_dot_product,
     "_scaled_dot_product_flash_attention": lambda a: _scaled_dot_product(a, causal_from_last_key=True),
     "_scaled_dot_product_efficient_attention": _scaled_dot_product,

@@ -140,9 +140,9 @@ def matmul_with_a_bias(value: Value, role: str) -> Refusal:
 
 
 def softmax_spelling(exponential: Value) -> Refusal:
-    if exponential.name in ("exp2", "pow"):
+    if exponential.name == "pow":
         hint = "write it as softmax(scores * math.log(base)), which gives the same weights"
-        return Refusal(f"its softmax is made of {exponential.name}", hint)
+        return Refusal("its softmax is made of pow", hint)
     return Refusal("its softmax is written out in a way that is not recognised", "write it with torch.softmax")
 
 

@@ -22,7 +22,7 @@ _CACHE_KEY_DEPTH = 6
 # These take only the shape, type or device of their first argument.
 _SHAPE_READERS = frozenset(
     ["zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"]
-    + ["fill", "zero", "copy"]
+    + ["fill", "zero", "copy", "rand_like", "randn_like", "randint_like"]
 )
 
 
