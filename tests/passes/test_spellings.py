@@ -194,14 +194,15 @@ def test_a_scale_after_the_shift_is_declined_where_a_mask_would_overflow_before_
     assert_fuses_whole(program, *qkv(9, dtype=torch.float16), bias.half().clamp(min=-1e4))
 
 
-def test_a_row_that_overflows_before_the_shift_is_nan():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_row_that_overflows_before_the_shift_is_nan(dtype):
     def program(q, k, v, bias):
         s = (scores(q, k) + bias) * 1.44
         return normalised((s - s.amax(-1, keepdim=True)).exp2()) @ v
 
-    bias = torch.zeros(9, 9)
+    bias = torch.zeros(9, 9, dtype=dtype)
     bias[2] = lowest(bias)
-    assert_fuses_whole(program, *qkv(9), bias)
+    assert_fuses_whole(program, *qkv(9, dtype=dtype), bias)
 
 
 DISTANCES = {
@@ -246,6 +247,7 @@ def test_a_random_bias_is_drawn_once_and_in_its_place(spelling):
 
 LEARNING = {
     "rows replaced": lambda s, x: torch.where(x[0, :, :, :1] > 0, x[1, :, :1, :1], s.softmax(-1)),
+    "a detached maximum": lambda s, x: normalised(((t := s + x[..., :1]) - t.amax(-1, True).detach()).exp2(), 0.5),
     "shifted, then scaled": lambda s, x: relaxed(s + x[..., :1]),
     "in base two": lambda s, x: normalised(((t := s + x[..., :1]) - t.amax(-1, keepdim=True)).exp2(), 0.5),
 }

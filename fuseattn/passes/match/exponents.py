@@ -11,6 +11,7 @@ from ...ir.dtypes import DType
 from ...ir.expr import Expr, const
 from ...ir.primitives import MatchOp
 from ...ir.recursion import recursive
+from ...ir.table import STOP_GRADIENT
 from ..index.reductions import MATMULS, key_max
 from ..trace import refusal
 from ..trace.values import Value
@@ -50,15 +51,22 @@ def times(exponent: Expr, scale: float) -> Expr:
     """`exponent * scale`, with the scale moved onto the score and into its maximum."""
     if exponent.op == MatchOp.KEY_MAX:
         return key_max(times(exponent.args[0], scale))
-    if exponent.op in ("add", "sub") and exponent.has_reduction:
+    if exponent.op in ("add", "sub", STOP_GRADIENT) and exponent.has_reduction:
         return apply(exponent.op, *(times(arg, scale) for arg in exponent.args))
     inner = _scale_of(exponent) if "score" in exponent.reads else None
-    if inner and is_moderate(inner * scale) and not _may_overflow(exponent.args[0], inner):
+    if inner and is_moderate(inner * scale) and _is_mere_product(exponent, inner):
         return times(exponent.args[0], inner * scale)
     # Eager scales only the differences from the maximum, so there a row of `finfo.min` does not overflow.
     if "key" in exponent.reads and _may_overflow(exponent, scale):
         raise _depends_on_its_row()
     return apply("mul", exponent, scale)
+
+
+def _is_mere_product(product: Expr, scale: float) -> bool:
+    """Whether it neither overflows nor rounds a finite mask to 16 bits, as eager would."""
+    if product.dtype.is_half:
+        return scale <= 1 and math.log2(scale).is_integer()
+    return not _may_overflow(product.args[0], scale)
 
 
 def _may_overflow(score: Expr, scale: float) -> bool:
