@@ -96,7 +96,7 @@ def test_lengths(kernel, form, queries, keys):
 
 @on_hopper
 @pytest.mark.parametrize("form", ["dense", "padded_with_lowest"])
-@pytest.mark.parametrize("size, keys", [(40, 77), (64, 197), (72, 256), (128, 128), (136, 100)])
+@pytest.mark.parametrize("size, keys", [(40, 77), (72, 100), (128, 128)])
 def test_few_keys_write_dq_in_place(form, size, keys):
     assert check("hopper", form, *operands(torch.bfloat16, size=size, keys=keys)).config.dq_in_place
 

@@ -121,12 +121,12 @@ def test_the_hopper_backward_keeps_its_matmuls_asynchronous(form, size):
     assert_fenced(kernel)
 
 
-@pytest.mark.parametrize("keys, size, adds", [(77, 40, False), (256, 72, True)])
-def test_few_keys_need_no_float32_sum_of_dq(keys, size, adds):
+@pytest.mark.parametrize("keys, size", [(77, 40), (128, 72)])
+def test_few_keys_need_no_float32_sum_of_dq(keys, size):
     kernels = {kernel.name: kernel for kernel in compiled("dense", "H100", 1024, keys, size, trains=True)}
     kernel = kernels["fuseattn_hopper_backward"]
     code = cross.instructions(kernel)
-    assert "fuseattn_backward_narrow" not in kernels and any("UTMAREDG.5D.ADD" in line for line in code) == adds
+    assert "fuseattn_backward_narrow" not in kernels and not any("UTMARED" in line for line in code)
     assert 0 < 3 * sum(line.startswith("WARPGROUP.DEPBAR") for line in code) < sum("HGMMA" in line for line in code)
     assert_fenced(kernel)
 
@@ -136,6 +136,16 @@ def test_the_portable_backward_fits_shared_memory(gpu, size, dtype):
     kernels = compiled("dense", gpu, 2048, 2048, size, dtype=dtype, trains=True)
     assert {"fuseattn_backward_keys", "fuseattn_backward_queries"} < {kernel.name for kernel in kernels}
     assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
+
+
+def test_wide_float32_values_beside_narrow_keys_fit_shared_memory():
+    def program(q, k, v):
+        return (q @ k.mT).float().softmax(-1) @ v
+
+    q, k, v = (torch.empty(1, 2, 256, 256, dtype=x, requires_grad=True) for x in (torch.half, torch.half, torch.float))
+    kernels = cross.kernels_of(program, (q, k, v), GPUS["L4"])
+    assert "fuseattn_backward_delta" in {kernel.name for kernel in kernels}
+    assert all(kernel.metadata.shared <= GPUS["L4"].shared_bytes for kernel in kernels)
 
 
 @pytest.mark.parametrize("lengths", [1, 64], ids=["equal", "unequal"])

@@ -90,6 +90,15 @@ def test_without_the_residual_a_sink_costs_no_more_than_in_sdpa(kernel, monkeypa
     assert (fused_errors(attend, args, kernel)[0] <= 1.1 * errors(sdpa, attend, args)).all()
 
 
+@pytest.mark.parametrize("kernel", ["portable", HOPPER])
+def test_the_parts_of_dq_may_cancel_between_tiles_of_keys(kernel):
+    """They do if the keys share an offset, and the values of two tiles have different means."""
+    q, k, v = qkv(128, 256, batch=1, heads=2, size=64, dtype=HALF, device=DEVICE)
+    args = q, k + 3, torch.cat([v[:, :, :128] + 1, v[:, :, 128:] - 1], 2)
+    program = FORMS["dense"](q, k)[0]
+    assert (fused_errors(program, args, kernel)[0] <= 2 * errors(program, program, args)).all()
+
+
 HUGE = {
     "dense": FORMS["dense"],
     "causal": FORMS["causal"],

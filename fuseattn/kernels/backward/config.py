@@ -94,6 +94,4 @@ def _hbm_bytes(config: BackwardConfig, problem: Problem, passes: int) -> int:
     dk_dv = passes * operands + problem.key_bytes + _partial_bytes(config, problem)
     # A float32 sum is zeroed, read and written by the reductions, and read to be narrowed.
     dq = operands if config.dq else 4 * 4 * rows * problem.key_size
-    if config.dq_in_place:  # where two tiles of keys add to it, it is zeroed and read as well
-        dq = 2 * queries * (problem.keys > config.dk_dv.owned)
-    return row_stats + dk_dv + dq + queries
+    return row_stats + dk_dv + dq * (not config.dq_in_place) + queries

@@ -25,7 +25,8 @@ from .schedule_plan import Schedules, is_masked, schedules_of
 
 _ROW_ELEMENTS = 4096  # for each program that prepares rows
 _SUMMED_ELEMENTS = 1024  # for each program that sums splits. They are used where the keys are few
-_DELTA_TILING, _SCANNED_ROWS = Tiling(64, 32, 4, 1), 1024
+_DELTA_TILINGS = {2: Tiling(64, 32, 4, 1), 4: Tiling(16, 16, 4, 1)}  # by the bytes of V's type. Both fit any GPU
+_SCANNED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,9 @@ def prepare_rows(run: BackwardPass, source: Source[BackwardFacts], width: int, z
 
 def _recompute_delta(run: BackwardPass) -> None:
     plan, queries = run.plan, run.call.forward.q.shape[3]
+    tiling = _DELTA_TILINGS[run.call.forward.v.element_size()]
     always = any("key" not in load.reads for load in run.call.learned)
-    rows = _DELTA_TILING.owned if always else min(_SCANNED_ROWS, power_of_two(queries, _DELTA_TILING.owned))
+    rows = tiling.owned if always else min(_SCANNED_ROWS, power_of_two(queries, tiling.owned))
     grid = run.grid._replace(tiles=ceil_div(queries, rows))
     plan.launch(
         f"{__package__}.delta:fuseattn_backward_delta",
@@ -135,7 +137,7 @@ def _recompute_delta(run: BackwardPass) -> None:
         run.site.captured,
         run.keys_to_visit,
         run.portable_source,
-        Constants(run.walks(_DELTA_TILING)),
+        Constants(run.walks(tiling)),
         rows,
         always,
         num_stages=1 + always,

@@ -114,7 +114,7 @@ def fuseattn_backward_row_stats(
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """It also zeroes the `counters`, and the tensor that the Hopper kernel adds dQ to."""
+    """It also zeroes the `counters`, and any tensor for dQ that the Hopper kernel does not fill by itself."""
     out, d_out, row_out, grid = Operand(*out), Operand(*d_out), Operand(*row_out), RowGrid(*grid)
     padded = grid.padded_queries
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # so that the first heads are left in the L2 cache

@@ -59,7 +59,7 @@ def _sweep_item(wg: Warpgroup, work: Work, counts: Counts) -> Progress:
 def _store(wg: Warpgroup, item: Item, total: gl.tensor, target: gl.base_value) -> None:
     """The target's group axis runs over the splits."""
     at = Head(item.at.batch, item.at.head, item.split)
-    send_result(wg, total, target, at, first_own_key(wg, item), gl.to_tensor(0), ADDS=False)
+    send_result(wg, total, target, at, first_own_key(wg, item), gl.to_tensor(0))
 
 
 @jit

@@ -5,8 +5,7 @@ the previous step, and has one product left over when the item ends.
 
 | `tiles.d_q_exit` | A product is |
 |---|---|
-| "store" | Stored to dQ by TMA: the keys are one tile, which meets every query |
-| "add" | Added to dQ by TMA, in 16 bits: the keys are at most two tiles, so the order does not matter |
+| "store" | Stored to dQ by TMA, since the keys are one tile |
 | "accumulate" | Added to the float32 `dq_accum` by TMA. Its blocks hold the products in the order of the registers |
 | "atomics" | The same, but straight from the registers |
 """
@@ -33,7 +32,7 @@ def start_d_q(wg: Warpgroup, work: Work, count: gl.tensor) -> gl.base_value:
 @jit
 def place_of(wg: Warpgroup, step: Step, number: gl.tensor) -> gl.tensor:
     """Where the warpgroup's half of a step goes: a block of `dq_accum`, or without that the step's own number."""
-    if wg.tiles.d_q_exit == "store" or wg.tiles.d_q_exit == "add":
+    if wg.tiles.d_q_exit == "store":
         place = number
     else:
         owner = (step.at.batch * wg.grid.heads + step.at.head) * wg.grid.groups + step.at.group
@@ -44,7 +43,7 @@ def place_of(wg: Warpgroup, step: Step, number: gl.tensor) -> gl.tensor:
 @jit
 def send_d_q(wg: Warpgroup, work: Work, d_q: gl.tensor, place: gl.tensor) -> None:
     """A place of -1 drops it."""
-    if wg.tiles.d_q_exit == "accumulate" or wg.tiles.d_q_exit == "atomics":
+    if wg.tiles.d_q_exit != "store":
         _accumulate(wg, d_q, place)
     elif place >= 0:
         at, row = locate_step(work.item, place, wg.schedule, wg.tiles)
@@ -52,7 +51,7 @@ def send_d_q(wg: Warpgroup, work: Work, d_q: gl.tensor, place: gl.tensor) -> Non
             column = gl.to_tensor(wg.number * d_q.shape[1])
         else:
             row, column = row + wg.number * ROWS, gl.to_tensor(0)
-        send_result(wg, d_q * wg.site.factor, wg.outputs.d_q, at, row, column, wg.tiles.d_q_exit == "add")
+        send_result(wg, d_q * wg.site.factor, wg.outputs.d_q, at, row, column)
 
 
 @jit

@@ -17,7 +17,6 @@ from .config import HopperBackwardConfig, hopper_widths
 from .plan import launch_plan
 
 _ATTAINED_RATE = 0.55
-_ADDENDS = 2  # tiles of keys that may add to dQ in 16 bits. More would round more than eager, and in any order
 _WIDE_BYTES = 208 * 1024  # of the operands and the tiles that the warpgroups exchange, for heads above 128
 
 
@@ -31,19 +30,20 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
 
 
 def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
-    """The ways to divide shared memory, best first."""
+    """The ways to divide shared memory, best first.
+
+    dQ is written in place only for one tile of keys. The parts of two can cancel, so 16 bits would not hold them.
+    """
     width, _ = hopper_widths(problem.key_size, problem.value_size)
     if width > 128:  # a thread's registers hold dK or dV, but not both
         for stored in (128, 64):
             if _WIDE_BYTES + 2 * 64 * (stored + 4 * problem.row_words) + RESERVED_BYTES <= gpu.shared_bytes:
-                yield HopperBackwardConfig(
-                    Tiling(64, 64, 8, 2), None, dq_in_place=problem.keys <= _ADDENDS * 64, store_bytes=stored
-                )
+                yield HopperBackwardConfig(Tiling(64, 64, 8, 2), None, store_bytes=stored)
         return
     rows = 64 * 128 // width
     staged = (2, 1, 0) if problem.staged_itemsize else (0,)
     buffers = ((2, 2), (3, 1), (2, 1))
-    in_place = problem.keys <= _ADDENDS * 128
+    in_place = problem.keys <= 128
     ways = (False,) if in_place else (True, False)
     for staged_stages, by_tma, (stages, key_stages) in itertools.product(staged, ways, buffers):
         operands = 4 * width * (128 * key_stages + stages * rows)

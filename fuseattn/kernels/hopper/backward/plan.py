@@ -29,7 +29,7 @@ _DQ_BLOCK = (16, 256)  # 64 queries by 64 features of `dq_accum`
 class _QueryGradient(NamedTuple):
     exit: str  # see `d_q.py`
     argument: Descriptor | Buffer | None  # of the kernel
-    zeroed: TensorRef | None  # what it adds to
+    zeroed: TensorRef | None  # before the kernel runs
 
 
 def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> LaunchPlan:
@@ -94,8 +94,7 @@ def _query_gradient(run: BackwardPass, config: HopperBackwardConfig, width: int)
     d_q = run.plan.given("d_q")
     if config.dq_in_place:
         target = descriptor(d_q, WARPGROUP_ROWS, config.store_bytes // d_q.dtype.itemsize)
-        meets_each_query_once = run.call.forward.k.shape[3] <= config.dk_dv.owned and not run.schedules
-        return _QueryGradient("store", target, None) if meets_each_query_once else _QueryGradient("add", target, d_q)
+        return _QueryGradient("store", target, d_q if run.schedules else None)  # a schedule skips some queries
     dq_accum = run.plan.buffer("dq_accum", (*d_q.shape[:3], run.grid.padded_queries, width), torch.float32)
     if config.adds_by_tma:
         return _QueryGradient("accumulate", _in_blocks(dq_accum, _DQ_BLOCK), dq_accum)

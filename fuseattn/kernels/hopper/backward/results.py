@@ -9,16 +9,10 @@ from .state import Warpgroup
 
 @jit
 def send_result(
-    wg: Warpgroup,
-    tile: gl.tensor,
-    target: gl.base_value,
-    at: Head,
-    row: gl.tensor,
-    column: gl.tensor,
-    ADDS: gl.constexpr,
+    wg: Warpgroup, tile: gl.tensor, target: gl.base_value, at: Head, row: gl.tensor, column: gl.tensor
 ) -> None:
     each: gl.constexpr = ROWS * wg.tiles.store_bytes // target.block_type.nbytes  # tiles in a warpgroup's buffer
     columns: gl.constexpr = target.block_type.shape[-1]
     buffers = wg.outputs.buffers._reinterpret(target.dtype, [2 * each, 1, 1, 1, ROWS, columns], target.layout)
     buffer = buffers.index(opaque_to_compiler(wg.number * each, row))
-    store_tile(tile.to(target.dtype), (target,), buffer, at, row, column, ADDS)
+    store_tile(tile.to(target.dtype), (target,), buffer, at, row, column)
