@@ -317,6 +317,11 @@ def is_in_aot_compile() -> bool:
     return config.force_autograd_cache and config.bundled_autograd_cache
 
 
+def keep_out_of_precompile_cache(graph: fx.GraphModule) -> None:
+    """With `caching_precompile`, AOTAutograd files its work under this name, and a later process runs that alone."""
+    vars(graph).pop("_backend_id", None)
+
+
 def serializable(
     call: Callable[..., Any], compiled: Any, rewrap: Callable[[Callable[..., Any]], Callable[..., Any]]
 ) -> Callable[..., Any]:

@@ -51,6 +51,8 @@ def compile_graph(
 
     def lowered(graph: fx.GraphModule, findings: list[Finding]) -> tuple[Callable[..., Any], wrappers.Checks]:
         checks = wrappers.Checks(wrappers.trains_attention(graph), hazards_in(findings))
+        if checks.are_needed:
+            private.keep_out_of_precompile_cache(graph)
         checkpoint_policy.save_sites_like_sdpa(graph)
         if private.is_in_dual_level():  # Dynamo guards the level, and Inductor would drop the tangents of the inputs
             return graph, checks

@@ -30,6 +30,10 @@ class Checks:
     trains: bool  # whether the graph holds a site that trains
     hazards: Hazards
 
+    @property
+    def are_needed(self) -> bool:
+        return self.trains or bool(self.hazards.pairs)
+
     def around(self, compiled: Compiled, original: fx.GraphModule) -> Compiled:
         """Where inputs overlap, the original runs. Compiling again would not help, as torch does not guard aliases."""
 

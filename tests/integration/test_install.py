@@ -1,4 +1,4 @@
-"""`fuseattn.install`, and `aot_compile` through it and through the backend."""
+"""`fuseattn.install`, and functions that are precompiled through it and through the backend."""
 
 import logging
 import re
@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.precompile_context import PrecompileContext
 from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
 from torch.testing import assert_close
 
 import fuseattn
@@ -171,3 +173,45 @@ def test_a_precompiled_function_trains_and_refuses_a_second_derivative(without_c
         assert passes == {"forward": 1, "backward": 1}
         with pytest.raises(NotImplementedError, match="no second derivative"):
             torch.autograd.grad(call(*args).sum(), args, create_graph=True)
+
+
+@pytest.fixture
+def through_precompile_cache(without_codegen):
+    """Runs a program once, and gives it as the next process would find it in Dynamo's cache."""
+
+    def reloaded(program, run):
+        run(torch.compile(program, backend="fuseattn"))
+        PrecompileContext.save_to_dynamo_cache()
+        PrecompileContext.clear()
+        torch._dynamo.reset()
+        counters.clear()
+        compiled = torch.compile(program, backend="fuseattn")
+        assert counters["dynamo_cache"] == {"dynamo_cache_hit": 1}
+        return compiled
+
+    with fresh_cache(), torch._dynamo.config.patch(caching_precompile=True):
+        yield reloaded
+    PrecompileContext.clear()
+
+
+def test_the_precompile_cache_serves_a_graph_that_needs_no_check(through_precompile_cache):
+    assert fuses(through_precompile_cache(attend, lambda call: call(*qkv())))
+    assert not counters["stats"]["unique_graphs"]
+
+
+def test_the_precompile_cache_keeps_the_check_for_overlapping_inputs(through_precompile_cache):
+    args = qkv()
+    compiled = through_precompile_cache(
+        counts_then_attends, lambda call: call(*args, torch.tensor([20]), torch.tensor([20]))
+    )
+    compiled(*args, torch.tensor([20]), torch.tensor([20]))
+    ours, eagers = torch.tensor([20, 0]), torch.tensor([20, 0])
+    with pytest.warns(fuseattn.FallbackWarning, match="shares memory"):
+        assert_close(compiled(*args, ours[:1], ours[:1]), counts_then_attends(*args, eagers[:1], eagers[:1]))
+
+
+def test_the_precompile_cache_keeps_the_refusal_of_a_second_derivative(through_precompile_cache):
+    args = tuple(x.requires_grad_() for x in qkv())
+    compiled = through_precompile_cache(attend, lambda call: call(*args).sum().backward())
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(compiled(*args).sum(), args, create_graph=True)
