@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 KIB, MIB = 2**10, 2**20
 
@@ -29,14 +29,28 @@ GPUS = {
     gpu.name: gpu
     for gpu in (
         Gpu("A100", (8, 0), 108, 312e12, 19.5e12, 2.039e12, 40 * MIB, 163 * KIB),
-        Gpu("H100", (9, 0), 132, 989e12, 67e12, 3.35e12, 50 * MIB, 227 * KIB),
-        Gpu("H200", (9, 0), 132, 989e12, 67e12, 4.8e12, 50 * MIB, 227 * KIB),
-        Gpu("B200", (10, 0), 148, 2250e12, 75e12, 8e12, 126 * MIB, 227 * KIB),
+        Gpu("A100 40GB", (8, 0), 108, 312e12, 19.5e12, 1.555e12, 40 * MIB, 163 * KIB),
+        Gpu("A10", (8, 6), 72, 125e12, 31.2e12, 0.6e12, 6 * MIB, 99 * KIB),
+        Gpu("A40", (8, 6), 84, 149.7e12, 37.4e12, 0.696e12, 6 * MIB, 99 * KIB),
+        Gpu("RTX A6000", (8, 6), 84, 154.8e12, 38.7e12, 0.768e12, 6 * MIB, 99 * KIB),
+        Gpu("RTX 3090", (8, 6), 82, 71e12, 35.6e12, 0.936e12, 6 * MIB, 99 * KIB),
         Gpu("L4", (8, 9), 58, 121e12, 30.3e12, 0.3e12, 48 * MIB, 99 * KIB),
+        Gpu("L40", (8, 9), 142, 181e12, 90.5e12, 0.864e12, 96 * MIB, 99 * KIB),
+        Gpu("L40S", (8, 9), 142, 362e12, 91.6e12, 0.864e12, 96 * MIB, 99 * KIB),
         Gpu("RTX 4090", (8, 9), 128, 165e12, 82.6e12, 1.008e12, 72 * MIB, 99 * KIB),
+        Gpu("H20", (9, 0), 78, 148e12, 44e12, 4e12, 60 * MIB, 227 * KIB),
+        Gpu("H100", (9, 0), 132, 989e12, 67e12, 3.35e12, 50 * MIB, 227 * KIB),
+        Gpu("H100 PCIe", (9, 0), 114, 756e12, 51e12, 2e12, 50 * MIB, 227 * KIB),
+        Gpu("H100 NVL", (9, 0), 132, 835e12, 60e12, 3.9e12, 50 * MIB, 227 * KIB),
+        Gpu("H200", (9, 0), 132, 989e12, 67e12, 4.8e12, 50 * MIB, 227 * KIB),
+        Gpu("H200 NVL", (9, 0), 132, 835e12, 60e12, 4.8e12, 50 * MIB, 227 * KIB),
+        Gpu("B200", (10, 0), 148, 2250e12, 75e12, 8e12, 126 * MIB, 227 * KIB),
+        Gpu("RTX 5090", (12, 0), 170, 209.5e12, 104.8e12, 1.792e12, 96 * MIB, 99 * KIB),
     )
 }
 DEFAULT_GPU = GPUS["H100"]  # planned for where there is none
+# These stand for their architectures. Others cannot: an H20's multiprocessor has a quarter of an H100's matmul rate.
+_TYPICAL = tuple(GPUS[name] for name in ("A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090"))
 
 
 @dataclass(frozen=True)
@@ -50,27 +64,32 @@ class DeviceProperties:
 
 
 def identify(device: DeviceProperties) -> Gpu:
-    """The row for a device, or else an estimate that scales the nearest architecture by its multiprocessors."""
-    for gpu in GPUS.values():
-        if re.search(rf"\b{gpu.name}\b", device.name, re.IGNORECASE) and gpu.multiprocessors == device.multiprocessors:
-            return replace(gpu, l2_bytes=device.l2_bytes, shared_bytes=device.shared_bytes)
-    # Consumer parts have the smaller shared memory, and with it half the tensor throughput.
-    alike = [gpu for gpu in GPUS.values() if (gpu.shared_bytes < 128 * KIB) == (device.shared_bytes < 128 * KIB)]
-    nearest = min(
-        alike,
-        key=lambda gpu: (
-            abs(gpu.capability[0] - device.capability[0]),
-            abs(gpu.multiprocessors - device.multiprocessors),
-        ),
-    )
-    scale = device.multiprocessors / nearest.multiprocessors
+    """What the device reports, and for the rest a row's figures, scaled by the multiprocessors."""
+    named = _row_in_name(device)
+    row = named or _row_for_architecture(device.capability)
+    scale = device.multiprocessors / row.multiprocessors
     return Gpu(
-        device.name,
-        device.capability,
-        device.multiprocessors,
-        nearest.half_flops * scale,
-        nearest.single_flops * scale,
-        device.bandwidth or nearest.bandwidth * scale,
-        device.l2_bytes,
-        device.shared_bytes,
+        name=row.name if named and scale == 1 else device.name,
+        capability=device.capability,
+        multiprocessors=device.multiprocessors,
+        half_flops=row.half_flops * scale,
+        single_flops=row.single_flops * scale,
+        bandwidth=device.bandwidth or row.bandwidth * scale,
+        l2_bytes=device.l2_bytes,
+        shared_bytes=device.shared_bytes,
     )
+
+
+def _row_in_name(device: DeviceProperties) -> Gpu | None:
+    """The most specific one. A MIG slice or a laptop's part bears the name too, with fewer multiprocessors."""
+    rows = (gpu for gpu in GPUS.values() if _words(gpu.name) <= _words(device.name))
+    return max(rows, key=lambda gpu: len(_words(gpu.name)), default=None)
+
+
+def _row_for_architecture(capability: tuple[int, int]) -> Gpu:
+    """The newest that is not newer. The oldest stands for all before it."""
+    return [_TYPICAL[0], *(gpu for gpu in _TYPICAL if gpu.capability <= capability)][-1]
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"\w+", name.lower()))

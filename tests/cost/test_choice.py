@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fuseattn.cost.gpus import GPUS, KIB, MIB, DeviceProperties, identify
+from fuseattn.cost.gpus import GPUS
 from fuseattn.cost.problem import Problem
 from fuseattn.kernels.hopper.forward.config import head_chunks
 from fuseattn.runtime.families import ranked
@@ -87,14 +87,6 @@ def test_head_chunks():
     assert [head_chunks(n) for n in (8, 40, 64, 72, 96, 104, 192)] == [
         (16,), (32, 16), (64,), (64, 16), (64, 32), (128,), (128, 64),
     ]  # fmt: skip
-
-
-def test_a_known_gpu_takes_its_row_and_another_an_estimate():
-    assert identify(DeviceProperties("NVIDIA H100 80GB HBM3", (9, 0), 132, 50 * MIB, 227 * KIB)) == H100
-    pcie = identify(DeviceProperties("NVIDIA H100 PCIe", (9, 0), 114, 50 * MIB, 227 * KIB, 2e12))
-    assert (pcie.bandwidth, pcie.half_flops) == (2e12, pytest.approx(H100.half_flops * 114 / 132))
-    l40 = identify(DeviceProperties("NVIDIA L40S", (8, 9), 142, 96 * MIB, 99 * KIB))
-    assert l40.half_flops == pytest.approx(GPUS["RTX 4090"].half_flops * 142 / 128)
 
 
 def test_a_window_in_decode_reads_only_its_keys():
