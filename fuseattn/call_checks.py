@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from . import torch_private as private
+from .torch_private.operators import assert_metadata
+from .torch_private.tensors import local_tensor, storage_keys
 
 _REMEDY = "call fuse again as the module will be used"
 
 
 def overlapping(tensors: Sequence[Tensor], pairs: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
     """The first of the pairs whose two tensors may have an element in common."""
-    storages = private.storage_keys(tensors)
+    storages = storage_keys(tensors)
     if len(set(storages)) == len(storages):
         return None
     for left, right in pairs:
@@ -27,7 +28,7 @@ def overlapping(tensors: Sequence[Tensor], pairs: Sequence[tuple[int, int]]) -> 
 
 
 def _byte_range(tensor: Tensor) -> slice:
-    tensor = private.local_tensor(tensor)
+    tensor = local_tensor(tensor)
     reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.storage_offset() * tensor.element_size()
     return slice(start, start + reach * tensor.element_size() if tensor.numel() else start)
@@ -73,7 +74,7 @@ def check_tensor(
     if constant and given.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but did not when the module was fused: {_REMEDY}")
     if torch.compiler.is_exporting():  # which keeps nothing of the lines above
-        private.assert_metadata(given, dtype=dtype)
+        assert_metadata(given, dtype=dtype)
 
 
 @fx.has_side_effect

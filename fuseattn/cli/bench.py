@@ -11,7 +11,6 @@ import torch
 from rich.console import RenderableType
 from torch import Tensor, fx
 
-from .. import torch_private as private
 from ..fusion import rewrite
 from ..options import Options
 from ..report.copies import private_copies
@@ -19,6 +18,7 @@ from ..report.findings import Finding
 from ..report.sites import NO_ATTENTION
 from ..report.words import in_seconds
 from ..torch_private import pytree
+from ..torch_private.dynamo import unlimited_recompiles
 from . import terminal, training
 from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary, tensors_in
 from .failures import BadInput, blaming
@@ -36,7 +36,7 @@ def print_timings(request: Request) -> None:
         target, findings = examine(request, default_gpu(), steps, device_at_hand())
         parts: list[RenderableType] = [text(NO_ATTENTION)]
         if findings:
-            with blaming(f"{request.name} fails when compiled"), private.unlimited_recompiles():
+            with blaming(f"{request.name} fails when compiled"), unlimited_recompiles():
                 each_site: list[RenderableType] = []
                 if not request.train:  # the cost model predicts no time for a backward pass
                     steps.begin("Timing each site")

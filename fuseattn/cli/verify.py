@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..report.copies import converted_copies
 from ..report.sites import NO_ATTENTION
-from ..torch_private import pytree, unlimited_recompiles
+from ..torch_private import pytree
+from ..torch_private.dynamo import unlimited_recompiles
 from . import terminal, training
 from .common import compiled, default_gpu, device_at_hand, examine, fresh, heading, run_summary, tensors_in
 from .failures import BadInput, blaming, cause

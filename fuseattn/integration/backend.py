@@ -11,13 +11,24 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import torch_private as private
 from ..errors import logger, warn_of_fallback
 from ..fusion import findings_of, hazards_in
 from ..options import OPTION_NAMES, Options
 from ..passes.listing.causes import may_hold_attention
 from ..report.findings import Finding
 from ..report.sites import Site
+from ..torch_private.autograd import is_in_dual_level
+from ..torch_private.inductor import (
+    Inductor,
+    compile_with_inductor,
+    inductor_error,
+    inductor_mode_options,
+    inductor_options,
+    inductor_setting,
+    reset_cuda_graphs,
+    validate_inductor_options,
+)
+from ..torch_private.precompile import is_in_aot_compile, keep_out_of_precompile_cache, serializable
 from ..version import source_hash
 from . import checkpoint_policy, direct_calls, wrappers
 from .disable_inductor_sdpa import DisableInductorSdpa
@@ -38,23 +49,23 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        return compile_graph(graph, example_inputs, *split_options(mode, options or {}), private.compile_with_inductor)
+        return compile_graph(graph, example_inputs, *split_options(mode, options or {}), compile_with_inductor)
 
     def reset(self) -> None:
-        private.reset_cuda_graphs()
+        reset_cuda_graphs()
 
 
 def compile_graph(
-    graph: fx.GraphModule, inputs: Sequence[Any], ours: Options, patches: dict[str, Any], inductor: private.Inductor
+    graph: fx.GraphModule, inputs: Sequence[Any], ours: Options, patches: dict[str, Any], inductor: Inductor
 ) -> Callable[..., Any]:
     """The work of both the backend and `install`, which reach Inductor in different ways."""
 
     def lowered(graph: fx.GraphModule, findings: list[Finding]) -> tuple[Callable[..., Any], wrappers.Checks]:
         checks = wrappers.Checks(wrappers.trains_attention(graph), hazards_in(findings))
         if checks.are_needed:
-            private.keep_out_of_precompile_cache(graph)
+            keep_out_of_precompile_cache(graph)
         checkpoint_policy.save_sites_like_sdpa(graph)
-        if private.is_in_dual_level():  # Dynamo guards the level, and Inductor would drop the tangents of the inputs
+        if is_in_dual_level():  # Dynamo guards the level, and Inductor would drop the tangents of the inputs
             return graph, checks
         return inductor(graph, inputs, _all_patches(inputs, findings, patches)), checks
 
@@ -62,7 +73,7 @@ def compile_graph(
     findings = findings_of(graph, inputs, ours)
     try:
         compiled, checks = lowered(graph, findings)
-    except private.inductor_error() as error:
+    except inductor_error() as error:
         if not any(finding.site.runs_as == "sdpa" for finding in findings):
             raise
         # On a CPU, Inductor 2.11 writes invalid C++ for a padding mask of dynamic length, which a site absorbs.
@@ -73,7 +84,7 @@ def compile_graph(
     for finding in findings:  # only now, since Dynamo may abandon a trace while Inductor is at work
         logger.log(logging.INFO, "%s", finding.site)
     checked = checks.around(compiled, original)
-    return private.serializable(checked, compiled, checks.once_loaded) if private.is_in_aot_compile() else checked
+    return serializable(checked, compiled, checks.once_loaded) if is_in_aot_compile() else checked
 
 
 def _all_patches(inputs: Sequence[Any], findings: list[Finding], patches: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +94,7 @@ def _all_patches(inputs: Sequence[Any], findings: list[Finding], patches: dict[s
     if {finding.is_excluded for finding in findings if not finding.site.fused} != {True}:
         hooks["joint_custom_pre_pass"] = DisableInductorSdpa
     for hook, kind in hooks.items():
-        patches[hook] = kind(patches.get(hook, private.inductor_setting(hook)), source_hash().encode())
+        patches[hook] = kind(patches.get(hook, inductor_setting(hook)), source_hash().encode())
     return patches
 
 
@@ -103,9 +114,9 @@ def split_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Options
     options = {str(name).replace("-", "_"): value for name, value in options.items()}
     mode = options.pop("mode", mode)
     ours = Options(**{name: options.pop(name) for name in OPTION_NAMES if name in options})
-    if mode is not None and mode not in (modes := list(private.inductor_mode_options(None))):
+    if mode is not None and mode not in (modes := list(inductor_mode_options(None))):
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(modes)}")
-    inductors = sorted(private.inductor_options()) if options else []
+    inductors = sorted(inductor_options()) if options else []
     for name in options.keys() - set(inductors):
         close = difflib.get_close_matches(name, ["mode", *OPTION_NAMES, *inductors], n=1)
         raise ValueError(
@@ -113,9 +124,9 @@ def split_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Options
             f"fuseattn's options are mode, {', '.join(OPTION_NAMES)}. "
             f"Inductor's are {', '.join(option for option in inductors if not option.startswith('_'))}"
         )
-    patches = private.inductor_mode_options(mode) if mode else {}
-    patches = {**patches, **(private.validate_inductor_options(options) if options else {})}
-    tunes, repeats = (patches.get(name, private.inductor_setting(name)) for name in ("max_autotune", "deterministic"))
+    patches = inductor_mode_options(mode) if mode else {}
+    patches = {**patches, **(validate_inductor_options(options) if options else {})}
+    tunes, repeats = (patches.get(name, inductor_setting(name)) for name in ("max_autotune", "deterministic"))
     return replace(ours, autotune=bool(tunes and not repeats), is_for_inductor=True), patches
 
 

@@ -13,7 +13,8 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import ops  # noqa: F401  (registers the operators)
-from .. import torch_private as private
+from ..torch_private.autograd import wrap_checkpoint_policy
+from ..torch_private.operators import SDPA_KERNELS
 
 _SITES = torch.ops.fuseattn.attention.default, torch.ops.fuseattn.attention_forward.default
 _RECOMPUTES = False, CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE
@@ -22,7 +23,7 @@ _RECOMPUTES = False, CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RE
 def save_sites_like_sdpa(module: fx.GraphModule) -> None:
     for body in module.modules():
         if isinstance(body, fx.GraphModule):
-            private.wrap_checkpoint_policy(body, _decision)
+            wrap_checkpoint_policy(body, _decision)
 
 
 def _decision(policy: Callable[..., Any], context: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,5 +32,5 @@ def _decision(policy: Callable[..., Any], context: Any, op: Any, /, *args: Any, 
         return own
     # A policy may look at its operands' sizes, so it gets them in SDPA's four axes. Nothing reads these tensors.
     operands = [x.new_empty((x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])) for x in args[:3]]
-    decisions = (policy(context, kernel, *operands) for kernel in private.SDPA_KERNELS)
+    decisions = (policy(context, kernel, *operands) for kernel in SDPA_KERNELS)
     return next((decision for decision in decisions if decision not in _RECOMPUTES), own)

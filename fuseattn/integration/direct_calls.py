@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .. import torch_private as private
 from ..ops.attention import DIRECT, DIRECT_OPERATORS
+from ..torch_private.inductor import call_by_attribute
 
 
 def register() -> None:
     for operator in DIRECT_OPERATORS:
-        private.call_by_attribute(operator, DIRECT)
+        call_by_attribute(operator, DIRECT)

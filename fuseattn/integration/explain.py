@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .. import torch_private as private
 from ..cost.gpus import Gpu
 from ..fusion import planning_for
 from ..kernels.devices import without_kernels
@@ -26,6 +25,17 @@ from ..report.copies import private_copies
 from ..report.details import detailed
 from ..report.findings import Finding, finding_of
 from ..report.sites import Report
+from ..torch_private.dynamo import (
+    ends_in_graph_break,
+    forget_compiled,
+    frame_being_compiled,
+    named_backend,
+    stopped_by,
+    uncompiled,
+    unlimited_recompiles,
+    watching_jagged_sdpa,
+)
+from ..torch_private.fakes import allowing_meta_constants
 from .backend import Backend, split_options
 from .install import installed_options
 
@@ -41,14 +51,14 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not callable(model):
         raise TypeError(f"explain takes a model or a function, not {type(model).__name__}")
     options = split_options(None, options_of(model))[0]
-    model, *copies = private_copies([private.uncompiled(model), *args, *kwargs.values()])
+    model, *copies = private_copies([uncompiled(model), *args, *kwargs.values()])
     args, kwargs = tuple(copies[: len(args)]), dict(zip(kwargs, copies[len(args) :], strict=True))
     return Report([finding.site for finding in survey(model, args, kwargs, options=options)])
 
 
 def options_of(model: Callable[..., Any]) -> Mapping[str, Any]:
     """The backend's options that a compile of this model would have."""
-    match private.named_backend(model):
+    match named_backend(model):
         case (Backend(), keywords):
             return keywords.get("options", {})
     return installed_options()
@@ -70,11 +80,11 @@ def survey(
         torch.random.fork_rng(devices),
         torch.set_grad_enabled(torch.is_grad_enabled()),
         observer.undoing(),
-        private.unlimited_recompiles(),
+        unlimited_recompiles(),
         without_kernels(),
-        private.allowing_meta_constants(),
-        private.watching_jagged_sdpa(observer.note_jagged_sdpa),
-        private.stopped_by(_Finished),
+        allowing_meta_constants(),
+        watching_jagged_sdpa(observer.note_jagged_sdpa),
+        stopped_by(_Finished),
     ):
         torch.compile(root, backend=observer, dynamic=False)(model, args, kwargs)
     return observer.findings
@@ -100,9 +110,9 @@ class _Observer:
         self._jagged_calls_due = 0  # that a graph has listed, and that are yet to run
 
     def __call__(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        frame = private.frame_being_compiled()
+        frame = frame_being_compiled()
         self._frames.add(frame)
-        whole_program = frame is self._root and not private.ends_in_graph_break(graph)
+        whole_program = frame is self._root and not ends_in_graph_break(graph)
         written = [] if whole_program else written_inputs(graph, example_inputs)
         outcomes = pipeline.rewrite(graph, example_inputs, self._options, self._hardware)
         findings = [detailed(finding_of(outcome)) for outcome in outcomes]
@@ -146,4 +156,4 @@ class _Observer:
             for tensor, original in reversed(self._originals.values()):
                 tensor.data.copy_(original)
             for frame in self._frames:  # or these graphs would count towards a real compile's limit
-                private.forget_compiled(frame)
+                forget_compiled(frame)

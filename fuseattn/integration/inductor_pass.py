@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ..torch_private import custom_pass_base
+from ..torch_private.inductor import custom_pass_base
 
 
 class InductorPass(custom_pass_base()):  # type: ignore[misc]

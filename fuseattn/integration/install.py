@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import fx
 
-from .. import torch_private as private
+from ..torch_private.dynamo import forget_all_compiled
+from ..torch_private.inductor import Inductor, divert_default_backend
 from .backend import compile_graph, split_options
 
 _lock = threading.Lock()
@@ -31,9 +32,9 @@ def install(**options: Any) -> Installation:
     installation = Installation(options)
     with _lock:
         if not _installations:
-            _diversion.callback(private.divert_default_backend(_compile))
+            _diversion.callback(divert_default_backend(_compile))
         _installations.append(installation)
-        private.forget_all_compiled()  # Dynamo would reuse code for a backend that compares equal
+        forget_all_compiled()  # Dynamo would reuse code for a backend that compares equal
     return installation
 
 
@@ -50,7 +51,7 @@ class Installation:
                 _installations.remove(self)
                 if not _installations:
                     _diversion.close()
-                private.forget_all_compiled()
+                forget_all_compiled()
 
     def __enter__(self) -> Installation:
         return self
@@ -65,7 +66,7 @@ def installed_options() -> Mapping[str, Any]:
 
 
 def _compile(
-    graph: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], inductor: private.Inductor
+    graph: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], inductor: Inductor
 ) -> Callable[..., Any]:
     """The `patches` come from the caller's own mode or options, which win over those of `install`."""
     return compile_graph(graph, inputs, *split_options(None, {**installed_options(), **patches}), inductor)

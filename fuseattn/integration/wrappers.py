@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .. import torch_private as private
 from ..call_checks import overlapping
 from ..errors import warn_of_fallback
 from ..passes.rewrite.aliasing import Hazards
 from ..passes.trace.values import Source
+from ..torch_private.autograd import compiled_autograd_node, next_autograd_number
+from ..torch_private.dynamo import lazy_graph_module
 
 Compiled = Callable[..., Any]
 Getter = Callable[[Sequence[Any]], Tensor]  # from a call's inputs
@@ -70,7 +71,7 @@ class Checks:
 
 def snapshot(module: fx.GraphModule) -> fx.GraphModule:
     """A copy of the graphs, which shares all else."""
-    twin = private.lazy_graph_module(module, copy.deepcopy(module.graph))
+    twin = lazy_graph_module(module, copy.deepcopy(module.graph))
     twin.meta.update(module.meta)  # a checkpoint's body keeps its policy there
     for name, part in module.named_children():
         if isinstance(part, fx.GraphModule):
@@ -89,10 +90,10 @@ def _with_first_derivatives_only(compiled: Compiled) -> Compiled:
     """AOTAutograd's gradients have no history, or only a part of it, so a second derivative would count as zero."""
 
     def run(*inputs: Any) -> Any:
-        start = private.next_autograd_number()
+        start = next_autograd_number()
         results = compiled(*inputs)
         given = results if isinstance(results, (tuple, list)) else [results]
-        if node := private.compiled_autograd_node(itertools.chain(given, inputs), start):
+        if node := compiled_autograd_node(itertools.chain(given, inputs), start):
             node.register_prehook(_refuse_to_create_graph)
         return results
 

@@ -18,7 +18,8 @@ from ..ir.text import parse_mask, parse_policy, parse_spec
 from ..kernels.call import Call, Scan, Schedule, slot_names
 from ..kernels.common.schedule_plan import table_shape
 from ..runtime.shortcuts import Request, serve
-from ..torch_private import OpOverload, operators_are_observed
+from ..torch_private.launch import operators_are_observed
+from ..torch_private.operators import OpOverload
 from .autograd import register_autograd
 
 library = torch.library.Library("fuseattn", "DEF")

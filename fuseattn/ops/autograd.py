@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import torch_private as private
+from ..torch_private.autograd import autograd_kernel, is_in_dual_level
+from ..torch_private.operators import list_positions
 
 
 def register_autograd(
@@ -22,10 +23,10 @@ def register_autograd(
     setup_context: Callable[..., Any] | None = None,
 ) -> None:
     operator = getattr(torch.ops.fuseattn, name).default
-    kernel, lists = private.autograd_kernel(operator, backward, setup_context), private.list_positions(operator)
+    kernel, lists = autograd_kernel(operator, backward, setup_context), list_positions(operator)
 
     def checked(keys: torch.DispatchKeySet, *args: Any) -> Any:
-        if private.is_in_dual_level() and any(map(_has_tangent, args)):  # `torch.func.jvp` opens a level too
+        if is_in_dual_level() and any(map(_has_tangent, args)):  # `torch.func.jvp` opens a level too
             raise NotImplementedError("fused attention has no forward-mode derivative: run the unfused model for that")
         # AOTInductor passes None for an empty list, which the dispatcher would refuse to pass on.
         return kernel(keys, *[[] if x is None and n in lists else x for n, x in enumerate(args)])

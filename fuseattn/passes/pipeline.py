@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import fx
 
-from .. import torch_private as private
 from ..errors import warn_of_fallback
 from ..options import Options
+from ..torch_private.dynamo import breaks_at_jagged_sdpa, is_compiler_signal
+from ..torch_private.tensors import is_unknown_subclass
 from .findings import Declined, Fusion, Location, Outcome, Savings
 from .fuser import Fuser
 from .listing import causes as listing
@@ -37,7 +38,7 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, har
     """Fuses in place. A fault leaves a site, or the whole graph, as it was."""
     outcomes = _rewrite(module, inputs, options, hardware) if listing.may_hold_attention(module) else []
     try:
-        if source := private.breaks_at_jagged_sdpa(module):
+        if source := breaks_at_jagged_sdpa(module):
             outcomes.append(jagged_call("", source))
     except Exception as error:
         warn_of_fallback("the call after a graph break is not examined", error)
@@ -89,7 +90,7 @@ def _if_excluded(outcome: Outcome, options: Options) -> Outcome:
 
 
 def _fault(error: Exception, node: fx.Node) -> Declined:
-    if private.is_compiler_signal(error):
+    if is_compiler_signal(error):
         raise error
     warn_of_fallback("the analysis failed, so attention is left unfused", error)
     reason = f"the analysis failed with {type(error).__name__}"
@@ -143,7 +144,7 @@ class _Rewrite:
             raise Refusal("it is excluded")
         if not self.options.take_over_sdpa and locate.is_torch_attention(nodes[0]):
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
-        if any(private.is_unknown_subclass(operand.fake) for operand in candidate.second.operands):
+        if any(is_unknown_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass", "run the attention on plain tensors or DTensors")
         legality.check_plain_step(candidate.second.result.step)  # or a tangent would pass for a use of the weights
         if isinstance(spliced := self.fuser.fused(candidate), NoMatch):

@@ -23,7 +23,7 @@ from ..ops.attention import empty_results
 from ..ops.core import empty_gradient
 from ..passes.findings import Fusion
 from ..runtime import dispatch
-from ..torch_private import outside_modes
+from ..torch_private.operators import outside_modes
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ..ir.build import all_of, any_of
 from ..ir.evaluate import Captured, evaluate
 from ..ir.expr import FALSE, TRUE, Expr, walk
 from ..ir.recursion import recursive
-from ..torch_private import outside_modes
+from ..torch_private.operators import outside_modes
 
 _CPU = torch.device("cpu")
 # Beyond these, an even sample stands for the whole.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_int, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from .. import torch_private as private
+from ..torch_private.launch import cuda_calls
 
 TENSOR_MAP_BYTES = 128
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
@@ -57,7 +57,7 @@ class Driver:
         self._library = ctypes.CDLL("libcuda.so.1")
         self.launch_kernel: Callable[[int, int, int, None], int] = self._library.cuLaunchKernelEx
         self._library.cuLaunchKernelEx.argtypes = [c_void_p] * 4
-        self.current_device, self.current_stream, self.empty_strided = private.cuda_calls()
+        self.current_device, self.current_stream, self.empty_strided = cuda_calls()
         self.check(self._library.cuDriverGetVersion(ctypes.byref(version := c_int())))
         self._version = version.value
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.call import Call, layout_of
 from ..kernels.reference import forward, fused
-from ..torch_private import numerical_settings
+from ..torch_private.launch import numerical_settings
 from . import dispatch
 from .direct import DirectLaunch
 

@@ -197,6 +197,6 @@ def test_the_example_follows_eager(capsys, monkeypatch):
     import train
 
     # Inductor would take most of a minute over the rest of the model.
-    monkeypatch.setattr("fuseattn.torch_private.compile_with_inductor", lambda graph, *_: graph)
+    monkeypatch.setattr("fuseattn.integration.backend.compile_with_inductor", lambda graph, *_: graph)
     train.main(steps=3)
     assert capsys.readouterr().out.endswith("Matches eager.\n")

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fuseattn
-from fuseattn import torch_private
 from fuseattn.fusion import findings_of, hazards_in
 from fuseattn.options import Options
 from fuseattn.passes import planning
@@ -72,7 +71,7 @@ def test_the_eager_call_runs_the_original_subgraphs(monkeypatch):
         attend = lambda q, k, v, hidden: scores(q, k).masked_fill(hidden, -inf).softmax(-1) @ v  # noqa: E731
         return checkpoint(attend, q, k, v, hidden, use_reentrant=False)
 
-    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda graph, *_: graph)
+    monkeypatch.setattr("fuseattn.integration.backend.compile_with_inductor", lambda graph, *_: graph)
     args = [x.requires_grad_() for x in qkv(8)]
     compiled = torch.compile(program, **STRICT)
     assert_close(compiled(*args, *apart()), program(*args, *apart()))

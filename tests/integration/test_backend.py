@@ -103,7 +103,7 @@ def test_another_version_of_the_source_misses_the_cache(monkeypatch):
 
 def test_modes_and_options_reach_inductor(monkeypatch):
     seen = []
-    monkeypatch.setattr(backend.private, "compile_with_inductor", lambda g, _, patches: seen.append(patches) or g)
+    monkeypatch.setattr(backend, "compile_with_inductor", lambda g, _, patches: seen.append(patches) or g)
     for settings in ({"mode": "reduce-overhead"}, {"options": {"mode": "reduce-overhead", "epilogue_fusion": False}}):
         torch.compile(causal, backend="fuseattn", **settings)(*qkv())
     assert [(p["triton.cudagraphs"], p.get("epilogue_fusion")) for p in seen] == [(True, None), (True, False)]

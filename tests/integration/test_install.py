@@ -161,7 +161,7 @@ def test_a_precompiled_function_checks_for_overlapping_inputs(without_codegen, t
     assert set(re.findall(rb"(fuseattn\.[\w.]+)\x94\x8c.(\w+)", (tmp_path / "saved").read_bytes())) == {
         (b"fuseattn.integration.wrappers", b"Checks"),
         (b"fuseattn.passes.rewrite.aliasing", b"Hazards"),
-        (b"fuseattn.torch_private", b"_WrappedCacheEntry"),
+        (b"fuseattn.torch_private.precompile", b"_WrappedCacheEntry"),
     }
 
 

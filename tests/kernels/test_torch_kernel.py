@@ -146,7 +146,7 @@ def test_a_shortcut_gives_way_for_good_to_a_row_with_no_visible_key(fill):
     compiled = torch.compile(program, backend=Recording())
     for start, launches in [(0, 1), (5, 1), (9, 2), (9, 1), (9, 1), (8, 1)]:
         args = *qkv(1, 9), torch.tensor([0, start]).view(2, 1, 1, 1)
-        with mock.patch.object(fused.private, "cpu_attention", wraps=fused.private.cpu_attention) as kernel:
+        with mock.patch.object(fused, "cpu_attention", wraps=fused.cpu_attention) as kernel:
             assert_like_eager(compiled(*args), program, args)
         assert kernel.call_count == launches
 

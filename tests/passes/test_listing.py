@@ -260,7 +260,7 @@ def test_fuse_lists_them_in_an_exported_program():
 
 
 def test_the_log_lists_them(caplog):
-    backend = mock.patch("fuseattn.integration.backend.private.compile_with_inductor", lambda graph, *_: graph)
+    backend = mock.patch("fuseattn.integration.backend.compile_with_inductor", lambda graph, *_: graph)
     with backend, caplog.at_level(logging.INFO, "fuseattn"), torch.no_grad():
         torch.compile(LISTED["convolved scores"][0], backend="fuseattn")(*qkv(QUERIES, KEYS))
     assert "declined: the scores come from a convolution" in caplog.text

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ...report.copies import converted_copies
-from ...torch_private import uncompiled
+from ...torch_private.dynamo import uncompiled
 from ..failures import BadInput, blaming
 from . import Request, Target
 

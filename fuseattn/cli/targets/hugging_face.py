@@ -14,7 +14,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from ... import torch_private as private
+from ...torch_private.fakes import swap_in_fakes
 from ..failures import BadInput, blaming
 from . import Request, Target
 from .hugging_face_inputs import example_inputs
@@ -30,7 +30,7 @@ def load(request: Request, device: str | None) -> Target:
     with blaming(f"cannot build a {config.model_type} model from this config"):
         model = _build(config, dtype, "meta")
         if device is None:
-            faking = private.swap_in_fakes(model)
+            faking = swap_in_fakes(model)
         else:
             _check_room(model, device)
             torch.manual_seed(0)

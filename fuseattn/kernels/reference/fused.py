@@ -17,7 +17,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import torch_private as private
 from ...ir.analysis.affine import Affine, as_affine
 from ...ir.analysis.shifts import needs_true_max
 from ...ir.evaluate import Captured, evaluate
@@ -26,6 +25,7 @@ from ...ir.policy import Policy
 from ...ir.reduction import SoftmaxState
 from ...ir.spec import Spec
 from ...ir.training import is_core, is_plain_mean
+from ...torch_private.operators import cpu_attention, cpu_attention_backward
 from ..backward.call import Backward
 from ..call import Call
 from .blocks import Rows, all_rows, along, cuts, indices_of, operand, store_results, visited_keys
@@ -60,7 +60,7 @@ def forward(call: Call) -> Iterator[Rows]:
     form = _form_of(call)
     if form and call.device.type == "cpu":
         for part in _parts(call, form, call.dtype):
-            out, lse = private.cpu_attention(part.q, part.k, part.v, 0.0, form.is_causal, **_options(part, form))
+            out, lse = cpu_attention(part.q, part.k, part.v, 0.0, form.is_causal, **_options(part, form))
             _store(call, part.rows, out, lse)
             limits = _trusted_limits(form, exact=call.spec.row_outputs != () or _reads_max(call))
             if not _are_trusted(lse, limits):
@@ -89,7 +89,7 @@ def shortcut(call: Call, results: Sequence[Tensor]) -> Callable[..., list[Tensor
     def run(q: Tensor, k: Tensor, v: Tensor, _schedule: Tensor | None, *tensors: Tensor) -> list[Tensor] | None:
         bias = _whole_mask(form, Captured(tensors, scalars), sizes, device)
         q, k, v = q.as_strided(*q_view), k.as_strided(*k_view), v.as_strided(*v_view)
-        mean, lse = private.cpu_attention(q, k, v, 0.0, form.is_causal, attn_mask=bias, scale=form.scale)
+        mean, lse = cpu_attention(q, k, v, 0.0, form.is_causal, attn_mask=bias, scale=form.scale)
         if not _are_trusted(lse, limits):
             return None
         out, *empty = (torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype in layouts)
@@ -117,9 +117,9 @@ def backward(call: Backward) -> bool:
         operands, options = (part.q, part.k, part.v), _options(part, form)
         results = site.out[part.rows].flatten(1, 2), lse[part.rows].flatten(1, 2)
         if site.out.dtype != torch.float32:
-            results = private.cpu_attention(*operands, 0.0, form.is_causal, **options)
+            results = cpu_attention(*operands, 0.0, form.is_causal, **options)
         d_out = _with_contiguous_rows(call.d_out[part.rows].float().flatten(1, 2))
-        found = private.cpu_attention_backward(d_out, *operands, *results, 0.0, form.is_causal, **options)
+        found = cpu_attention_backward(d_out, *operands, *results, 0.0, form.is_causal, **options)
         totals = _with_part(totals, found, part, site)
     if not all(math.isfinite(total.sum()) for total in totals):  # perhaps only from a key that is masked
         return False

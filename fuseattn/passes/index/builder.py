@@ -22,7 +22,7 @@ from ...ir.primitives import MatchOp
 from ...ir.recursion import recursive
 from ...ir.spec import MAX_NODES
 from ...ir.table import OPS
-from ...torch_private import guard_scalar, has_hint
+from ...torch_private.sizes import guard_scalar, has_hint
 from ..trace import refusal
 from ..trace.constants import uniform_number
 from ..trace.values import BOUNDARY, Size, Value, size_of

@@ -15,7 +15,8 @@ from ...ir.derivatives import takes_gradients
 from ...ir.dtypes import FROM_TORCH, DType
 from ...ir.expr import TRUE, Expr, const, walk
 from ...ir.table import LARGER, OPS, SMALLER
-from ...torch_private import guard_scalar, outside_modes
+from ...torch_private.operators import outside_modes
+from ...torch_private.sizes import guard_scalar
 from ..trace.values import Value
 
 BuildArgument = Callable[[Any], Expr]  # of a tensor or scalar argument

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from ... import torch_private as private
+from ...torch_private.dynamo import ends_in_graph_break, is_split_for_ddp
 from ..match.contractions import as_contraction
 from ..trace import refusal
 from ..trace.refusal import Refusal
@@ -75,7 +75,7 @@ def in_bodies(trace: Trace, inputs: Sequence[Any]) -> Iterator[Unfused]:
 
 def may_continue(module: fx.GraphModule) -> bool:
     """Whether another graph may read this one's results."""
-    return private.ends_in_graph_break(module) or private.is_split_for_ddp()
+    return ends_in_graph_break(module) or is_split_for_ddp()
 
 
 def structural_cause(outline: Outline, softmax: Value) -> Refusal | None:

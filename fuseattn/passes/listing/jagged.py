@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from ... import torch_private as private
+from ...torch_private.operators import TORCH_ATTENTION_NAMES
 from ..trace import locate
 from ..trace.refusal import Refusal
 
@@ -26,5 +26,5 @@ def attentions(graph: fx.Graph) -> Iterator[fx.Node]:
         feeds = not feeding.isdisjoint(node.users)
         if feeds or _MATMUL.search(name):
             feeding.add(node)
-        if any(known in name for known in private.TORCH_ATTENTION_NAMES) or (feeds and "softmax" in name.lower()):
+        if any(known in name for known in TORCH_ATTENTION_NAMES) or (feeds and "softmax" in name.lower()):
             yield node

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...torch_private import HigherOrderOperator
+from ...torch_private.operators import HigherOrderOperator
 from ..index.builder import can_follow
 from ..index.gathers import GATHERS
 from ..index.pointwise import is_pointwise

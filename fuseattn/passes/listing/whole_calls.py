@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ... import torch_private as private
 from ...torch_private import pytree
+from ...torch_private.fakes import example_of, fakify, faking, keep_number
+from ...torch_private.operators import HigherOrderOperator
+from ...torch_private.tensors import is_subclass
 from ..trace.probe import probe
 from ..trace.refusal import Refusal
 from ..trace.subgraphs import position_of_subgraph
@@ -42,7 +44,7 @@ def kernel_refusal(kernel: Value) -> Refusal:
     if "varlen_attn" in kernel.name:
         hint = "torch's kernel runs instead; the packed tokens under a document mask would fuse"
         return Refusal("it is a call of varlen_attn, which is not taken over", hint)
-    if any(private.is_subclass(source.fake) for source in kernel.inputs):
+    if any(is_subclass(source.fake) for source in kernel.inputs):
         return Refusal("its tensors are of a subclass", "torch's kernel runs instead; plain tensors would fuse")
     hint = "torch's kernel runs instead; F.scaled_dot_product_attention on dense tensors would fuse"
     return Refusal(f"it is a call of {kernel.name}, which is not taken over", hint)
@@ -50,7 +52,7 @@ def kernel_refusal(kernel: Value) -> Refusal:
 
 def bodies(node: fx.Node) -> list[fx.GraphModule]:
     """The graphs that a higher-order operator runs in the forward pass, unless the probe has descended into them."""
-    if not isinstance(node.target, private.HigherOrderOperator) or position_of_subgraph(node) is not None:
+    if not isinstance(node.target, HigherOrderOperator) or position_of_subgraph(node) is not None:
         return []
     owner = node.graph.owning_module
     assert owner is not None
@@ -73,11 +75,11 @@ def probe_body(body: fx.GraphModule, call: Step, outer_inputs: Sequence[Any]) ->
     def empty_like(seen: Tensor) -> Tensor:
         shape, strides = ((0,), (1,)) if seen.is_nested else (seen.shape, seen.stride())  # its readers are skipped
         twin = torch.empty_strided(shape, strides, dtype=seen.dtype, device=seen.device)
-        private.keep_number(seen, twin)
+        keep_number(seen, twin)
         return twin
 
-    examples: list[Any] = [private.example_of(node) for node in body.graph.find_nodes(op="placeholder")]
-    with private.faking(private.fakify(outer_inputs)[0]):
+    examples: list[Any] = [example_of(node) for node in body.graph.find_nodes(op="placeholder")]
+    with faking(fakify(outer_inputs)[0]):
         inputs = pytree.tree_map_only(Tensor, empty_like, examples)
     with torch.set_grad_enabled(call.grad_enabled):
         return probe(body, inputs)

@@ -13,8 +13,9 @@ import sympy
 import torch
 from torch import fx
 
-from ... import torch_private as private
 from ...torch_private import pytree
+from ...torch_private.sizes import emit_size, guard_scalar
+from ...torch_private.tensors import is_subclass
 from ..index.maps import Variable
 from ..index.strided import View
 from ..trace import subgraphs
@@ -135,7 +136,7 @@ class Emitter:
             symbols = {symbol: self._symbol(symbol) for symbol in sorted(size.free_symbols, key=str)}
             following = self._last.next
             with self.graph.inserting_before(following):
-                self._emitted_sizes[size] = private.emit_size(self.graph, size, symbols)
+                self._emitted_sizes[size] = emit_size(self.graph, size, symbols)
             while self._last.next is not following:
                 self._last = self._adopt(self._last.next)
         return self._emitted_sizes[size]
@@ -169,7 +170,7 @@ class Emitter:
     def _copier(self, value: Value, lasting: bool = False) -> Any:
         if not lasting and not (self.trains and value.memory.external):
             return aten.clone.default
-        if private.is_subclass(value.fake):
+        if is_subclass(value.fake):
             raise Refusal("a DTensor that it reads is written to later", "use a new tensor", value)
         return torch.ops.fuseattn.copy.default
 
@@ -262,7 +263,7 @@ class Emitter:
             return self.value(argument)
         if isinstance(argument, torch.SymInt):
             return self.size(size_of(argument))
-        return private.guard_scalar(argument) if isinstance(argument, (torch.SymFloat, torch.SymBool)) else argument
+        return guard_scalar(argument) if isinstance(argument, (torch.SymFloat, torch.SymBool)) else argument
 
     def arranged(
         self, node: fx.Node, view: View, groups: Groups, dtype: torch.dtype, expand: Collection[int]

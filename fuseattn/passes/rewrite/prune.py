@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from torch import fx
 
 from ...call_checks import check_mode, check_tensor
-from ...torch_private import assert_async
+from ...torch_private.operators import assert_async
 from ..trace.values import Memory, Step
 
 

@@ -15,7 +15,7 @@ from ...ir.dtypes import DType
 from ...ir.expr import ROW_MAX, SCORE, WEIGHTED, Expr, operation_count
 from ...ir.spec import MAX_NODES, Spec
 from ...ir.text import spec_text
-from ...torch_private import assert_async
+from ...torch_private.operators import assert_async
 from ..index.axes import Axes
 from ..index.builder import ExprBuilder, RangeCheck, loaded_values
 from ..index.lowering import Lowering, Slots

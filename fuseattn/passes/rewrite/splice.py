@@ -15,7 +15,7 @@ from ...ir.expr import Expr, load, scalar
 from ...ir.policy import Policy
 from ...ir.primitives import Scalar
 from ...ir.text import mask_text, spec_text
-from ...torch_private import guards_are_checked
+from ...torch_private.dynamo import guards_are_checked
 from ..index.lowering import Slots
 from ..match.result import Attention, Match
 from ..sharding.shards import Sharding

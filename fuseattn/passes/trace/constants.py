@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from ...ir.dtypes import Number
-from ...torch_private import outside_modes, pytree
+from ...torch_private import pytree
+from ...torch_private.operators import outside_modes
 from .values import Value
 
 _MAX_ELEMENTS = 2**22

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, fx
 
-from ... import torch_private as private
-from ...torch_private import TORCH_ATTENTION_NAMES
+from ...torch_private import pytree
+from ...torch_private.fakes import example_of
+from ...torch_private.operators import TORCH_ATTENTION_NAMES
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -71,5 +72,5 @@ def nodes_after(node: fx.Node) -> Iterator[fx.Node]:
 
 def touches_nested(node: fx.Node) -> bool:
     """Whether a call takes or gives a nested tensor."""
-    examples = private.pytree.tree_leaves([private.example_of(x) for x in (node, *node.all_input_nodes)])
+    examples = pytree.tree_leaves([example_of(x) for x in (node, *node.all_input_nodes)])
     return node.op.startswith("call") and any(isinstance(x, Tensor) and x.is_nested for x in examples)

@@ -11,8 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ... import torch_private as private
 from ...torch_private import pytree
+from ...torch_private.autograd import DualLevel, is_under_transform
+from ...torch_private.fakes import example_of, fake_twin, fakify, faking, set_storage, stands_for_number
+from ...torch_private.operators import HigherOrderOperator, assert_metadata
+from ...torch_private.tensors import is_subclass
 from . import dropout, locate, subgraphs
 from .recorder import Recorder, tensors_in
 from .values import BOUNDARY, Step, Subgraph, Trace, Value, size_of
@@ -21,10 +24,10 @@ _DESCRIPTIONS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.
 
 
 def probe(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
-    mode, fakes = private.fakify(inputs)
+    mode, fakes = fakify(inputs)
     recorder = Recorder()
     trace = Trace(recorder.values, {}, mode.shape_env)
-    with private.faking(mode), _keeping_inputs(tensors_in(fakes)), private.DualLevel() as duals, recorder:
+    with faking(mode), _keeping_inputs(tensors_in(fakes)), DualLevel() as duals, recorder:
         for n, fake in enumerate(fakes):
             if isinstance(fake, Tensor):
                 recorder.memory_of(fake).sources.append(n)
@@ -57,7 +60,7 @@ def _keeping_inputs(tensors: list[Tensor]) -> Iterator[None]:
         return list(tensor.shape), list(tensor.stride()), tensor.storage_offset()
 
     saved = [(tensor, geometry(tensor)) for tensor in tensors if tensor.layout == torch.strided]
-    stored = [(tensor, tensor.untyped_storage()) for tensor, _ in saved if not private.is_subclass(tensor)]
+    stored = [(tensor, tensor.untyped_storage()) for tensor, _ in saved if not is_subclass(tensor)]
     storages = [(tensor, storage, storage.nbytes(), geometry(tensor)) for tensor, storage in stored]
     try:
         yield
@@ -66,7 +69,7 @@ def _keeping_inputs(tensors: list[Tensor]) -> Iterator[None]:
             if size_of(storage.nbytes()) != size_of(nbytes):
                 storage.resize_(nbytes)
             if tensor.untyped_storage() is not storage:
-                private.set_storage(tensor, storage, offset, shape, strides)
+                set_storage(tensor, storage, offset, shape, strides)
         for tensor, before in saved:
             if pytree.tree_map(size_of, before) != pytree.tree_map(size_of, geometry(tensor)):
                 with torch.no_grad():
@@ -78,11 +81,11 @@ def _only_computes(step: Step, result: Any) -> bool:
     if step.transformed:
         return False
     describes = isinstance(result, _DESCRIPTIONS) and bool(step.node.all_input_nodes)
-    return bool(tensors_in(result) or step.writes) or describes or step.node.target is private.assert_metadata
+    return bool(tensors_in(result) or step.writes) or describes or step.node.target is assert_metadata
 
 
 class _Probe(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, recorder: Recorder, trace: Trace, duals: private.DualLevel) -> None:
+    def __init__(self, module: fx.GraphModule, recorder: Recorder, trace: Trace, duals: DualLevel) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
         self._recorder, self._trace, self._duals = recorder, trace, duals
@@ -107,7 +110,7 @@ class _Probe(fx.Interpreter):
 
     def _fake_state(self, path: str, tensor: Tensor) -> Tensor:
         """An operator that is given only real tensors would really run, and might write to them."""
-        fake = private.fake_twin(tensor)
+        fake = fake_twin(tensor)
         if not (value := self._recorder.current(fake)).memory.changes:
             self._trace.attributes[self.graph, value] = path
         is_root = next(iter(self._trace.symbols)) is self.graph
@@ -118,7 +121,7 @@ class _Probe(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         recorder = self._recorder
         step = Step(node, len(self._trace.steps), torch.is_grad_enabled(), pure=node.op.startswith("call"))
-        step.transformed = private.is_under_transform()
+        step.transformed = is_under_transform()
         step.has_tangents = self._duals.is_open
         recorder.step = self._trace.steps[node] = step
         for source in node.all_input_nodes:
@@ -149,8 +152,8 @@ class _Probe(fx.Interpreter):
     def _result_of(self, node: fx.Node) -> Any:
         if (at := subgraphs.position_of_subgraph(node)) is not None:
             return self._descend(node, at)
-        higher_order = isinstance(node.target, private.HigherOrderOperator)
-        example = private.example_of(node)
+        higher_order = isinstance(node.target, HigherOrderOperator)
+        example = example_of(node)
         if (
             higher_order
             or locate.touches_nested(node)
@@ -176,7 +179,7 @@ class _Probe(fx.Interpreter):
         return node.target(*args[:at], body, *args[at + 1 :]) if at else body(*args[1:])  # type: ignore[operator]
 
     def _across_boundary(self, tensor: Tensor) -> Tensor:
-        if private.stands_for_number(tensor):
+        if stands_for_number(tensor):
             return tensor
         inner: Value = self._recorder.current(tensor)
         alias = torch.ops.aten.alias.default(tensor)

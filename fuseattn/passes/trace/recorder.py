@@ -9,8 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import torch_private as private
-from ...torch_private import OpOverload, pytree
+from ...torch_private import pytree
+from ...torch_private.fakes import FakeTensor, set_storage
+from ...torch_private.operators import (
+    OpOverload,
+    TorchDispatchMode,
+    is_composite,
+    named_arguments,
+    op_name,
+    out_of_place,
+    outside_modes,
+    written_arguments,
+)
+from ...torch_private.tensors import is_subclass, is_unknown_subclass, local_tensor, storage_key
 from .decompositions import DECOMPOSITIONS
 from .dropout import DRAW, DROPOUT
 from .values import Memory, Size, Step, Value, Window
@@ -26,7 +37,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-class Recorder(private.TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.values: list[Value] = []
@@ -39,10 +50,10 @@ class Recorder(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = private.op_name(op)
+        name = op_name(op)
         if name.startswith(_QUERIES):
             return op(*args, **kwargs)
-        if private.is_composite(op):  # in inference mode, composite operators arrive undecomposed
+        if is_composite(op):  # in inference mode, composite operators arrive undecomposed
             with self:
                 return op.decompose(*args, **kwargs)
         if name in ("lift_fresh", "lift_fresh_copy") and id(args[0]) not in self._held:
@@ -51,13 +62,11 @@ class Recorder(private.TorchDispatchMode):
         result = op(*args, **kwargs)
         if name == "shallow_copy_data_":  # `x.data = y`, which leaves a fake tensor its old storage
             target, source = args
-            private.set_storage(
-                target, source.untyped_storage(), source.storage_offset(), source.shape, source.stride()
-            )
+            set_storage(target, source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
         if "::" in name or (torch.Tag.nondeterministic_seeded in op.tags and name not in (*DECOMPOSITIONS, DROPOUT)):
             self.step.pure = False
-        if written := private.written_arguments(op):
-            named = private.named_arguments(op, args, kwargs)
+        if written := written_arguments(op):
+            named = named_arguments(op, args, kwargs)
             self._record_writes(op, inputs, tensors_in([named[argument] for argument in written]))
         elif not tensors_in(result):
             self.mark_escaping(tensors_in((args, kwargs)))
@@ -85,11 +94,11 @@ class Recorder(private.TorchDispatchMode):
             memory.external |= before.memory.external
             value.escapes = memory.external
             memory.has_several_roots = True
-        self._wrappers.setdefault(id(private.local_tensor(tensor)), tensor)
+        self._wrappers.setdefault(id(local_tensor(tensor)), tensor)
         return value
 
     def memory_of(self, tensor: Tensor) -> Memory:
-        return self._memories.setdefault(private.storage_key(tensor), Memory())
+        return self._memories.setdefault(storage_key(tensor), Memory())
 
     def opaque(self, tensor: Tensor, inputs: Iterable[Value], name: str = "opaque") -> Value:
         return self.add(name, None, inputs, {}, None, tensor)
@@ -103,7 +112,7 @@ class Recorder(private.TorchDispatchMode):
     def _note_change(self, tensor: Tensor, memory: Memory) -> None:
         memory.changes.append(self.step)
         self.step.writes.add(memory)
-        if memory.external or private.is_unknown_subclass(tensor):
+        if memory.external or is_unknown_subclass(tensor):
             self.step.pure = False
 
     def mark_escaping(self, tensors: Iterable[Tensor]) -> None:
@@ -142,7 +151,7 @@ class Recorder(private.TorchDispatchMode):
 
     def _contents(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._held:
-            same = self._wrappers.get(id(private.local_tensor(tensor)))  # no operator links a DTensor to its shard
+            same = self._wrappers.get(id(local_tensor(tensor)))  # no operator links a DTensor to its shard
             aliases = list(self.memory_of(tensor).values) if same is None else [self.current(same)]
             value = self.opaque(tensor, aliases, "opaque" if aliases else "input")
             value.memory.external |= not aliases
@@ -182,17 +191,17 @@ class Recorder(private.TorchDispatchMode):
 
     def _constant(self, op: OpOverload, data: Tensor) -> Tensor:
         result = op(data)
-        real = getattr(data, "constant", None) if isinstance(data, private.FakeTensor) else data
-        with private.outside_modes():
+        real = getattr(data, "constant", None) if isinstance(data, FakeTensor) else data
+        with outside_modes():
             numbers = [real.item()] if real is not None and real.numel() == 1 and not real.is_meta else []
         self.add("constant", None, numbers, {}, None, result)
         return result
 
     def _record_writes(self, op: OpOverload, inputs: Any, written: list[Tensor]) -> None:
-        name, functional = private.op_name(op), private.out_of_place(op) if len(written) == 1 else None
+        name, functional = op_name(op), out_of_place(op) if len(written) == 1 else None
         for tensor in written:
             if functional is not None and torch.Tag.nondeterministic_seeded not in op.tags and name not in _REBINDS:
-                value = self.add(private.op_name(functional), functional, inputs[0], inputs[1], None, tensor)
+                value = self.add(op_name(functional), functional, inputs[0], inputs[1], None, tensor)
             else:
                 value = self.opaque(tensor, pytree.tree_leaves(inputs), name)
             if torch.Tag.inplace_view in op.tags or name in _REBINDS:
@@ -206,15 +215,15 @@ class Recorder(private.TorchDispatchMode):
         self.current(dropped).draws = tuple(self.opaque(table, [], DRAW) for table in tables)
 
     def _decompose(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
-        name, start = private.op_name(op), len(self.values)
-        wrapped = [tensor for tensor in tensors_in((args, kwargs)) if private.is_subclass(tensor)]
-        if any(map(private.is_unknown_subclass, wrapped)):
+        name, start = op_name(op), len(self.values)
+        wrapped = [tensor for tensor in tensors_in((args, kwargs)) if is_subclass(tensor)]
+        if any(map(is_unknown_subclass, wrapped)):
             return
         if wrapped and "scaled_dot_product" in name:  # DTensor would refuse to decompose it, or communicate
             args, kwargs = pytree.tree_map_only(Tensor, self._stand_in, (args, kwargs))
         elif wrapped and name != "baddbmm":
             return
-        named = private.named_arguments(op, args, kwargs)
+        named = named_arguments(op, args, kwargs)
         with self:
             decomposed = DECOMPOSITIONS[name](named)
         for value in self.values[start:]:
@@ -225,7 +234,7 @@ class Recorder(private.TorchDispatchMode):
                 value.ignored = (self.current(named["self"]),) if named.get("beta") == 0 else ()
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        if not private.is_subclass(tensor):
+        if not is_subclass(tensor):
             return tensor
         plain = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
         plain = plain.requires_grad_(tensor.requires_grad)
@@ -234,8 +243,8 @@ class Recorder(private.TorchDispatchMode):
 
 
 def _is_stand_in(value: Value) -> bool:
-    is_plain = not private.is_subclass(value.fake)
-    return is_plain and any(source.stands_in or private.is_subclass(source.fake) for source in value.inputs)
+    is_plain = not is_subclass(value.fake)
+    return is_plain and any(source.stands_in or is_subclass(source.fake) for source in value.inputs)
 
 
 def _geometry(value: Value) -> tuple[object, ...]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from ...ir.spec import MAX_NODES
-from ...torch_private import is_split_for_ddp
+from ...torch_private.dynamo import is_split_for_ddp
 from .values import BOUNDARY, Value
 
 RUNS_AS_WRITTEN = "it runs as written, with its scores in memory"

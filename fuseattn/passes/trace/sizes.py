@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 import sympy
 
-from ... import torch_private as private
+from ...torch_private.dynamo import guards_are_checked
+from ...torch_private.sizes import ShapeEnv, is_statically_true, size_hint
 from .refusal import Refusal
 from .values import Size
 
@@ -36,16 +37,16 @@ def _undecided() -> Refusal:
 
 
 class Sizes:
-    def __init__(self, shape_env: private.ShapeEnv | None) -> None:
+    def __init__(self, shape_env: ShapeEnv | None) -> None:
         self._env = shape_env
-        self._may_guard = private.guards_are_checked()
+        self._may_guard = guards_are_checked()
 
     def example(self, size: Size) -> int:
         """The size in the call that is being compiled."""
         if isinstance(size, int):
             return size
         assert self._env is not None
-        hint = private.size_hint(self._env, size)
+        hint = size_hint(self._env, size)
         if hint.free_symbols:
             raise Refusal("a size depends on the data", "pad to a fixed length and mask the padding")
         return int(hint)
@@ -100,4 +101,4 @@ class Sizes:
         if condition in (sympy.true, sympy.false):
             return bool(condition)
         assert self._env is not None
-        return private.is_statically_true(self._env, condition)
+        return is_statically_true(self._env, condition)

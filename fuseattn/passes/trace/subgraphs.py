@@ -10,7 +10,7 @@ from typing import cast
 from torch import fx
 from torch.fx.node import Argument
 
-from ...torch_private import HigherOrderOperator
+from ...torch_private.operators import HigherOrderOperator
 from .refusal import Refusal
 from .values import Subgraph
 

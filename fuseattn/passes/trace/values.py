@@ -13,7 +13,10 @@ import torch
 from torch import Tensor, fx
 
 from ...ir.primitives import Traced
-from ...torch_private import OpOverload, ShapeEnv, has_hooks, named_arguments, pytree, symbolic_expression
+from ...torch_private import pytree
+from ...torch_private.operators import OpOverload, named_arguments
+from ...torch_private.sizes import ShapeEnv, symbolic_expression
+from ...torch_private.tensors import has_hooks
 
 Size: TypeAlias = int | sympy.Expr
 Source: TypeAlias = int | str  # the position of one of the graph's inputs, or the path of a parameter or buffer

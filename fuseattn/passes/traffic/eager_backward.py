@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import torch_private as private
 from ...torch_private import pytree
+from ...torch_private.operators import TorchDispatchMode, op_name, outside_modes, written_arguments
+from ...torch_private.tensors import storage_key
 from ..match.result import Match
 from ..trace.recorder import tensors_in
 from ..trace.values import Value, size_of
@@ -38,11 +39,11 @@ def eager_backward(match: Match, traffic: Traffic) -> EagerBackward:
 
     def save(tensor: Tensor) -> Tensor:
         if tensor.is_meta:  # and so not a Python number
-            saved[private.storage_key(tensor)] = tensor
+            saved[storage_key(tensor)] = tensor
         return tensor
 
     replay, counter = _Replay(traffic), _Counter()
-    with private.outside_modes(), torch.enable_grad():
+    with outside_modes(), torch.enable_grad():
         with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
             for value in traffic.operators(match.region | match.bypassed):
                 if traffic.first_sites.setdefault(value, match) is match:  # else an earlier site has counted it
@@ -53,7 +54,7 @@ def eager_backward(match: Match, traffic: Traffic) -> EagerBackward:
         if results:
             with counter:
                 torch.autograd.grad(results, replay.leaves, gradients, allow_unused=True)
-    owners = {private.storage_key(tensor): value for value, tensor in reversed(replay.tensors.items())}
+    owners = {storage_key(tensor): value for value, tensor in reversed(replay.tensors.items())}
     others = sum(_stored_bytes(tensor) for key, tensor in saved.items() if key not in owners)
     # The gradient of what an earlier site computed on its way is added to that site's own.
     earlier = ((value, traffic.first_sites.get(value, match)) for value, x in replay.tensors.items() if x.requires_grad)
@@ -119,7 +120,7 @@ class _Replay:
         return _META if isinstance(argument, torch.device) else argument
 
 
-class _Counter(private.TorchDispatchMode):
+class _Counter(TorchDispatchMode):
     """Each operator but a view reads its inputs and writes its results."""
 
     def __init__(self) -> None:
@@ -127,11 +128,9 @@ class _Counter(private.TorchDispatchMode):
         self.hbm_bytes = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result, name = op(*args, **(kwargs or {})), private.op_name(op)
+        result, name = op(*args, **(kwargs or {})), op_name(op)
         read, written = tensors_in((args, kwargs)), tensors_in(result)
-        is_view = not private.written_arguments(op) and not {*map(private.storage_key, read)}.isdisjoint(
-            map(private.storage_key, written)
-        )
+        is_view = not written_arguments(op) and not {*map(storage_key, read)}.isdisjoint(map(storage_key, written))
         if not is_view and "empty" not in name:
             takes_shape = name.endswith("_like") or name.startswith("new_") or name in ("copy_", "fill_", "zero_")
             self.hbm_bytes += sum(map(_stored_bytes, (*read[takes_shape:], *written)))

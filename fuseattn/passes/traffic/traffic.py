@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 from ...ir.dtypes import TORCH_DTYPES
 from ...ir.expr import AXES, find
-from ...torch_private import local_tensor
+from ...torch_private.tensors import local_tensor
 from ..match.result import Attention, Match
 from ..sharding.placements import distributed
 from ..trace import locate

@@ -1,0 +1,42 @@
+"""What a tensor wraps, and which storage it has."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
+is_subclass = is_traceable_wrapper_subclass
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """What a DTensor holds on this rank, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_unknown_subclass(tensor: Tensor) -> bool:
+    """Whether it wraps other tensors, and not as a DTensor does."""
+    return is_subclass(tensor) and local_tensor(tensor) is tensor
+
+
+def storage_key(tensor: Tensor) -> int:
+    tensor = local_tensor(tensor)
+    has_storage = tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return tensor.untyped_storage()._cdata if has_storage else id(tensor)
+
+
+def storage_keys(tensors: Sequence[Tensor]) -> list[int]:
+    """Equal for tensors that share a storage. It runs at every call, so plain tensors take a short way."""
+    if _PLAIN_TYPES.issuperset(map(type, tensors)):
+        with contextlib.suppress(NotImplementedError):  # a sparse tensor has no storage
+            storages = [tensor.untyped_storage() for tensor in tensors]  # torch keeps one object for each
+            return list(map(id, storages))
+    return list(map(storage_key, tensors))
