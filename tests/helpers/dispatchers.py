@@ -74,9 +74,10 @@ def forcing(wanted, rank=0, **changes):
     return _selecting(False, choose)
 
 
-def forcing_backward(name, **changes):
+def forcing_backward(name, carries_dq=False, **changes):
     def choose(plans):
-        return next((replace(plan, config=replace(plan.config, **changes)) for plan in filter(of(name), plans)), None)
+        accepted = filter(of(name, lambda config: config.carries_dq == carries_dq), plans)
+        return next((replace(plan, config=replace(plan.config, **changes)) for plan in accepted), None)
 
     return _selecting(True, choose)
 

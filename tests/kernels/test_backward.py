@@ -101,6 +101,14 @@ def test_few_keys_write_dq_in_place(form, size, keys):
     assert check("hopper", form, *operands(torch.bfloat16, size=size, keys=keys)).config.dq_in_place
 
 
+@on_hopper
+@pytest.mark.parametrize("form, size, queries, keys", [("dense", 64, 197, 197), ("causal", 72, 300, 400)])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_short_heads_carry_dq_through_their_keys(form, size, queries, keys, splits):
+    q, k, v = operands(torch.bfloat16, size=size, queries=queries, keys=keys, batch=40, heads=8)
+    check("hopper", form, q, k, v, carries_dq=True, group_splits=splits, query_splits=splits)
+
+
 @each_kernel
 @pytest.mark.parametrize("group_splits, query_splits, frozen", [(1, 1, ()), (2, 1, ()), (1, 8, ()), (2, 1, (2,))])
 def test_splits(kernel, group_splits, query_splits, frozen):

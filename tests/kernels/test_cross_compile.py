@@ -121,9 +121,13 @@ def test_the_hopper_backward_keeps_its_matmuls_asynchronous(form, size):
     assert_fenced(kernel)
 
 
-@pytest.mark.parametrize("keys, size", [(77, 40), (128, 72)])
-def test_few_keys_need_no_float32_sum_of_dq(keys, size):
-    kernels = {kernel.name: kernel for kernel in compiled("dense", "H100", 1024, keys, size, trains=True)}
+@pytest.mark.parametrize("shape, keys", [((2, 16, 1024, 40), 77), ((2, 16, 1024, 72), 128), ((64, 12, 197, 64), 197)])
+def test_few_keys_or_many_short_heads_need_no_float32_sum_of_dq(shape, keys):
+    q, k, v = (
+        torch.empty(*shape[:2], length, shape[3], dtype=torch.bfloat16, requires_grad=True)
+        for length in (shape[2], keys, keys)
+    )
+    kernels = {kernel.name: kernel for kernel in cross.kernels_of(FORMS["dense"](q, k)[0], (q, k, v), GPUS["H100"])}
     kernel = kernels["fuseattn_hopper_backward"]
     code = cross.instructions(kernel)
     assert "fuseattn_backward_narrow" not in kernels and not any("UTMARED" in line for line in code)

@@ -42,11 +42,13 @@ class Case:
     learns: bool = False  # whether the form's own tensors take gradients
     residual: bool = False
     deterministic: bool = False
+    carries: bool = False  # whether a backward program carries dQ through all of a head's keys
 
     def __str__(self):
         words = [self.forward, self.form, "x".join(map(str, self.sizes)), str(self.dtype)[6:], self.layout, self.data]
         words += [f"backward_{self.backward}"] * bool(self.backward)
-        return "-".join(words + [flag for flag in ("learns", "residual", "deterministic") if getattr(self, flag)])
+        flags = ("learns", "residual", "deterministic", "carries")
+        return "-".join(words + [flag for flag in flags if getattr(self, flag)])
 
     def build(self, device):
         """The program, and its arguments. Q comes first."""
@@ -73,10 +75,11 @@ class Case:
         with (
             mock.patch.multiple(planning, **choices),
             forcing(PLANS[self.forward], self.rank) as forward,
-            forcing_backward(self.backward) as backward,
+            forcing_backward(self.backward, self.carries) as backward,
         ):
             yield
         assert forward and {plan.family.name for plan in backward} == {self.backward} - {None}
+        assert all(plan.config.carries_dq == self.carries for plan in backward)
 
 
 def _with_scores(heights):
@@ -247,6 +250,16 @@ GROUPS = {
             strict=True,
         )
     ],
+    "backward of short heads": _crossed(
+        Case("hopper", "", (25, 16, 16), backward="hopper", carries=True),
+        form=("dense", "padded_with_lowest", "causal", "bias", "weights_dropped"),
+        heads=[(25, 16, 16), (3, 16, 2), (40, 8, 8)],
+        lengths=[(197, 197), (256, 256), (250, 400), (130, 528)],
+        sizes=_alike(64, 72, 128),
+        layout=_ALIGNED,
+        dtype=_HALVES,
+        data=("normal", "sink", "huge"),
+    ),
     "deterministic": _crossed(
         Case("hopper", "", backward="hopper", deterministic=True), form=("causal", "dense"), sizes=_alike(64, 256)
     ),

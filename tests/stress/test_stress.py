@@ -47,9 +47,9 @@ def assert_accurate(case, got, program, args, upstream):
 
 def differs(case, got, expected):
     """A flag on the GPU, so that the calls need not wait for it."""
-    flags = []
+    flags, sums_dq = [], case.backward == "hopper" and not case.carries
     for n, (have, want) in enumerate(zip(got, expected, strict=True)):
-        adds_in_any_order = not case.deterministic and (n > 3 or (n == 1 and case.backward == "hopper"))
+        adds_in_any_order = not case.deterministic and (n > 3 or (n == 1 and sums_dq))
         if adds_in_any_order:
             typical = want.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float32)
             flags.append((have.isnan() != want.isnan()) | ((have - want).abs() > (want.abs() + typical) / 64))

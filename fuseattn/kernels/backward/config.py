@@ -34,6 +34,7 @@ class BackwardConfig:
     group_splits: int = 1
     query_splits: int = 1
     dq_in_place: bool = False  # whether the kernel for dK and dV writes dQ itself, and not a float32 sum
+    carries_dq: bool = False  # whether, for that, a program takes all of a head's tiles of keys in a row, skipping none
 
     @property
     def splits(self) -> int:
@@ -62,7 +63,10 @@ def backward_estimate(
     tiling = config.dk_dv
     items = problem.heads * ceil_div(problem.keys, tiling.owned) * config.splits
     steps = ceil_div(ceil_div(problem.queries, tiling.step), config.query_splits) * problem.group // config.group_splits
-    if problem.density < 1 or problem.masked_by_data:
+    if config.carries_dq:
+        key_tiles = ceil_div(problem.keys, tiling.owned)
+        busiest: float = ceil_div(items // key_tiles, gpu.multiprocessors) * key_tiles * (steps + _ITEM_STEPS)
+    elif problem.density < 1 or problem.masked_by_data:
         mean, longest = steps * problem.density + _ITEM_STEPS, steps * min(1, 2 * problem.density) + _ITEM_STEPS
         busiest = max(longest, items / gpu.multiprocessors * mean)
     else:

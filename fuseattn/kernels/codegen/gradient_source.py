@@ -48,7 +48,7 @@ def gradient_source(spec: Spec, setting: Setting, source: Expr = SCORE) -> Sourc
         extra_tiles = (
             loads or facts["has_dropout"] or facts[f"{name}_derivative_varies"] or facts[f"{name}_scale"] is None
         )
-        facts[f"{name}_is_light"] = not extra_tiles
+        facts[f"{name}_is_light"] = not (extra_tiles or (name == "masked" and setting.needs_bounds_check))
         in_range = ["query", "key"] * (name == "unmasked" or not setting.needs_bounds_check)
         printer = Printer(setting.signature, setting.half, given, in_range)
         scores, by_source = (printer.name(_as_computed(part, spec, setting)) for part in (body, varying))

@@ -6,7 +6,7 @@ from ..primitives.gluon import await_matmuls, gl, jit, tma
 from ..primitives.mailboxes import mailbox
 from ..primitives.matmuls import ROWS, zeros
 from . import split_dk_dv, split_keys
-from .d_q import send_d_q, start_d_q
+from .d_q import load_carried, send_d_q, start_d_q
 from .results import send_result
 from .state import Counts, Item, Progress, Warpgroup, Work, collect_item, first_own_key
 
@@ -65,9 +65,10 @@ def _store(wg: Warpgroup, item: Item, total: gl.tensor, target: gl.base_value) -
 @jit
 def _finish_item(wg: Warpgroup, work: Work, progress: Progress) -> None:
     if wg.tiles.computes_d_q and wg.number == 0:  # one product is left: see `d_q.py`
+        carried = load_carried(wg, work, progress.last_place) if wg.tiles.d_q_exit == "carry" else None
         _store(wg, work.item, progress.d_v, wg.outputs.d_v)  # while the other warpgroup catches up
         wg.exchange.await_turn(progress.counts.queries, 0)
-        d_q = await_matmuls(0, start_d_q(wg, work, progress.counts.queries))
+        d_q = await_matmuls(0, start_d_q(wg, work, progress.counts.queries, carried))
         wg.channels.keys.release_slot(work.key_slot)
         send_d_q(wg, work, d_q, progress.last_place)
     else:

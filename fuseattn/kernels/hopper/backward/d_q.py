@@ -6,33 +6,38 @@ the previous step, and has one product left over when the item ends.
 | `tiles.d_q_exit` | A product is |
 |---|---|
 | "store" | Stored to dQ by TMA, since the keys are one tile |
+| "carry" | Added to that of the earlier keys, which the same thread left in `dq_carried`. The last keys store the sum |
 | "accumulate" | Added to the float32 `dq_accum` by TMA. Its blocks hold the products in the order of the registers |
 | "atomics" | The same, but straight from the registers |
 """
 
+from ...common.coordinates import KV_LEN
 from ..primitives.gluon import barrier, fence_async_shared, gl, jit, tma, tma_add, warpgroup_mma
 from ..primitives.matmuls import ROWS, opaque_to_compiler, zeros
 from .operands import k_and_v
 from .results import send_result
 from .state import Step, Warpgroup, Work, locate_step
 
+_FLAT = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+
 
 @jit
-def start_d_q(wg: Warpgroup, work: Work, count: gl.tensor) -> gl.base_value:
-    """Half of the features, or where those are too few, half of the queries."""
+def start_d_q(wg: Warpgroup, work: Work, count: gl.tensor, carried: gl.tensor) -> gl.base_value:
+    """Half of the features, or where those are too few, half of the queries. `carried` may be None."""
     k, _ = k_and_v(wg, work, count)
     d_scores = wg.exchange.buffers.index(opaque_to_compiler((count + (wg.number - 1)) & 1, count))
     if k.shape[1] > ROWS:
         k = k.slice(wg.number * k.shape[1] // 2, k.shape[1] // 2, dim=1)
     else:
         d_scores = d_scores.slice(wg.number * ROWS, ROWS, dim=1)
-    return warpgroup_mma(d_scores.permute([1, 0]), k, zeros(k.shape[1]), use_acc=False, is_async=True)
+    total = zeros(k.shape[1]) if carried is None else carried
+    return warpgroup_mma(d_scores.permute([1, 0]), k, total, use_acc=carried is not None, is_async=True)
 
 
 @jit
 def place_of(wg: Warpgroup, step: Step, number: gl.tensor) -> gl.tensor:
     """Where the warpgroup's half of a step goes: a block of `dq_accum`, or without that the step's own number."""
-    if wg.tiles.d_q_exit == "store":
+    if wg.tiles.d_q_exit == "store" or wg.tiles.d_q_exit == "carry":
         place = number
     else:
         owner = (step.at.batch * wg.grid.heads + step.at.head) * wg.grid.groups + step.at.group
@@ -41,37 +46,68 @@ def place_of(wg: Warpgroup, step: Step, number: gl.tensor) -> gl.tensor:
 
 
 @jit
+def load_carried(wg: Warpgroup, work: Work, place: gl.tensor) -> gl.tensor:
+    """The sum over the earlier tiles of keys."""
+    exists = (work.item.first_key > 0) & (place >= 0)
+    flat = gl.load(_carried_block(wg, work, place), exists, 0.0, cache_modifier=".cg")
+    square = flat.reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([ROWS, ROWS])
+    return gl.convert_layout(square, zeros(ROWS).type.layout, assert_trivial=True)
+
+
+@jit
 def send_d_q(wg: Warpgroup, work: Work, d_q: gl.tensor, place: gl.tensor) -> None:
     """A place of -1 drops it."""
-    if wg.tiles.d_q_exit != "store":
+    if wg.tiles.d_q_exit == "accumulate" or wg.tiles.d_q_exit == "atomics":
         _accumulate(wg, d_q, place)
     elif place >= 0:
-        at, row = locate_step(work.item, place, wg.schedule, wg.tiles)
-        if wg.tiles.key_width > ROWS:
-            column = gl.to_tensor(wg.number * d_q.shape[1])
+        if wg.tiles.d_q_exit == "carry" and work.item.first_key + wg.tiles.owned < wg.captured[KV_LEN]:
+            gl.store(_carried_block(wg, work, place), _flattened(d_q), cache_modifier=".cg")
         else:
-            row, column = row + wg.number * ROWS, gl.to_tensor(0)
-        send_result(wg, d_q * wg.site.factor, wg.outputs.d_q, at, row, column)
+            _store(wg, work, d_q, place)
+
+
+@jit
+def _store(wg: Warpgroup, work: Work, d_q: gl.tensor, number: gl.tensor) -> None:
+    at, row = locate_step(work.item, number, wg.schedule, wg.tiles)
+    if wg.tiles.key_width > ROWS:
+        column = gl.to_tensor(wg.number * d_q.shape[1])
+    else:
+        row, column = row + wg.number * ROWS, gl.to_tensor(0)
+    send_result(wg, d_q * wg.site.factor, wg.outputs.d_q, at, row, column)
+
+
+@jit
+def _carried_block(wg: Warpgroup, work: Work, number: gl.tensor) -> gl.tensor:
+    """`dq_carried` is shaped (step, program, warpgroup, element)."""
+    block = ((number - work.item.steps.first) * gl.num_programs(0) + gl.program_id(0)) * 2 + wg.number
+    return wg.outputs.dq_carried + block.to(gl.int64) * (ROWS * ROWS) + gl.arange(0, ROWS * ROWS, _FLAT)
+
+
+@jit
+def _in_register_order(d_q: gl.tensor) -> gl.tensor:
+    """In this order, each thread gives 16 bytes at once."""
+    return d_q.reshape([4, 2, 8, d_q.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5])
+
+
+@jit
+def _flattened(d_q: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(_in_register_order(d_q).reshape([d_q.numel]), _FLAT, assert_trivial=True)
 
 
 @jit
 def _accumulate(wg: Warpgroup, d_q: gl.tensor, block: gl.tensor) -> None:
-    """In this order, each thread gives 16 bytes at once."""
-    ordered = d_q.reshape([4, 2, 8, d_q.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5])
     if wg.tiles.d_q_exit == "accumulate":
         buffer = wg.outputs.buffers.index(wg.number)
         tma.store_wait(0)
-        buffer.store(ordered.reshape([16, 256]))
+        buffer.store(_in_register_order(d_q).reshape([16, 256]))
         fence_async_shared()
         barrier()
         if block >= 0:
             tma_add(wg.outputs.d_q, [block * 16, 0], buffer)
     elif block >= 0:
-        layout: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
         size: gl.constexpr = d_q.numel
-        amounts = gl.convert_layout(ordered.reshape([size]), layout, assert_trivial=True)
-        pointers = wg.outputs.d_q + block.to(gl.int64) * size + gl.arange(0, size, layout)
+        pointers = wg.outputs.d_q + block.to(gl.int64) * size + gl.arange(0, size, _FLAT)
         code: gl.constexpr = "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11}; // $0 $1 $2 $3"
         gl.inline_asm_elementwise(
-            code, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [pointers.to(gl.int64), amounts], gl.int32, False, 4
+            code, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [pointers.to(gl.int64), _flattened(d_q)], gl.int32, False, 4
         )

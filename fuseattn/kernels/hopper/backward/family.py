@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ....cost.gpus import Gpu
-from ....cost.problem import Problem
-from ....cost.roofline import Estimate
+from ....cost.problem import Problem, ceil_div
+from ....cost.roofline import LAUNCH_SECONDS, Estimate
 from ...backward.config import RESERVED_BYTES, Tiling, backward_estimate, with_splits
 from ...family import Family
 from ...portable.backward.config import dq_tiling
@@ -24,15 +24,29 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
     if not takes_hopper(problem, gpu) or problem.keys <= 64 or problem.queries <= 32:
         return
     if config := next(_fitting(problem, gpu), None):
-        if problem.deterministic and not config.dq_in_place:
-            config = replace(config, dq=dq_tiling(problem, gpu))
-        yield from with_splits(config, problem)
+        has_own_kernel = problem.deterministic and not config.dq_in_place
+        yield from with_splits(replace(config, dq=dq_tiling(problem, gpu)) if has_own_kernel else config, problem)
+        if config.dk_dv.owned == 128 and not config.dq_in_place:
+            carrying = next(_fitting(problem, gpu, carries=True))
+            yield from (one for one in with_splits(carrying, problem) if _carried_sums_are_cached(one, problem, gpu))
 
 
-def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
+def _carried_sums_are_cached(config: HopperBackwardConfig, problem: Problem, gpu: Gpu) -> bool:
+    """Each program passes over its own, and over as many bytes of Q and dO, once for each tile of keys."""
+    programs = min(gpu.multiprocessors, problem.heads * config.splits)
+    return programs * _float32_bytes(problem) // (problem.heads * config.splits) <= gpu.l2_bytes * 2 // 5
+
+
+def _float32_bytes(problem: Problem) -> int:
+    """Of dQ, as the kernel pads it."""
+    width, _ = hopper_widths(problem.key_size, problem.value_size)
+    return 4 * problem.heads * problem.group * ceil_div(problem.queries, 128) * 128 * width
+
+
+def _fitting(problem: Problem, gpu: Gpu, carries: bool = False) -> Iterator[HopperBackwardConfig]:
     """The ways to divide shared memory, best first.
 
-    dQ is written in place only for one tile of keys. The parts of two can cancel, so 16 bits would not hold them.
+    The parts of dQ from two tiles of keys can cancel, so they are never added in 16 bits.
     """
     width, _ = hopper_widths(problem.key_size, problem.value_size)
     if width > 128:  # a thread's registers hold dK or dV, but not both
@@ -43,7 +57,7 @@ def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
     rows = 64 * 128 // width
     staged = (2, 1, 0) if problem.staged_itemsize else (0,)
     buffers = ((2, 2), (3, 1), (2, 1))
-    in_place = problem.keys <= 128
+    in_place = carries or problem.keys <= 128
     ways = (False,) if in_place else (True, False)
     for staged_stages, by_tma, (stages, key_stages) in itertools.product(staged, ways, buffers):
         operands = 4 * width * (128 * key_stages + stages * rows)
@@ -55,6 +69,7 @@ def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
                 Tiling(128, rows, 8, stages),
                 None,
                 dq_in_place=in_place,
+                carries_dq=carries,
                 key_stages=key_stages,
                 staged_stages=staged_stages,
                 adds_by_tma=by_tma,
@@ -63,7 +78,10 @@ def _fitting(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
 
 
 def estimate(config: HopperBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:
-    return backward_estimate(config, problem, gpu, _ATTAINED_RATE)
+    """With what dQ takes besides: its sums are zeroed, read back and narrowed, or it has a kernel of its own."""
+    found = backward_estimate(config, problem, gpu, _ATTAINED_RATE)
+    summing = 0 if config.dq_in_place else 2.5 * _float32_bytes(problem) / gpu.bandwidth + LAUNCH_SECONDS
+    return replace(found, seconds=found.seconds + (found.seconds / 2 if config.dq else summing))
 
 
 HOPPER_BACKWARD = Family("hopper", "backward", candidates, estimate, launch_plan)

@@ -28,6 +28,7 @@ def fuseattn_hopper_backward(
     d_q: gl.base_value,
     d_k: gl.base_value,
     d_v: gl.base_value,
+    dq_carried: gl.tensor,
     counters: gl.tensor,
     row_stats_pointer: gl.tensor,
     grid: gl.tuple,
@@ -39,7 +40,7 @@ def fuseattn_hopper_backward(
 ) -> None:
     """The tensors up to `d_v` are TMA descriptors, and `row_stats_pointer` points to the same memory as `row_stats`.
 
-    `d_q` is as `Outputs` has it, and `staged` is None where nothing is staged.
+    `d_q` and `dq_carried` are as `Outputs` has them, and `staged` is None where nothing is staged.
     """
     keys = allocate_channel((k, v), tiles.key_stages, tiles.owned, READERS=2, ONLY_MATMULS=True)
     queries = allocate_channel((q, d_out), tiles.stages, tiles.step, READERS=2)  # threads read the `row_stats`
@@ -48,7 +49,7 @@ def fuseattn_hopper_backward(
     if staged is not None:
         staged_channel = allocate_channel((staged,), tiles.staged_stages, tiles.step, SLOTS_PER_STAGE=2)
     buffers = gl.allocate_shared_memory(gl.float32, [2, tiles.store_bytes // 16, 256], gl.NVMMASharedLayout(0, 32, 2))
-    outputs, exchange = Outputs(d_k, d_v, d_q, buffers), None
+    outputs, exchange = Outputs(d_k, d_v, d_q, dq_carried, buffers), None
     if tiles.computes_d_q or tiles.owned == ROWS:
         shared = gl.allocate_shared_memory(q.dtype, [2, tiles.owned, tiles.step], gl.NVMMASharedLayout(128, 16, 2))
         exchange = Exchange(shared, allocate_barriers(2, 1))

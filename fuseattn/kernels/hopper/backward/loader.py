@@ -21,7 +21,13 @@ def _item_at(loader: Loader, position: gl.tensor) -> Item:
     """
     tiles: gl.constexpr = loader.tiles
     _, batches, splits, key_tiles, single_heads, last_heads = loader.order
-    split, position = position % splits, position // splits
+    if tiles.d_q_exit == "carry":  # a split's tiles of keys are consecutive
+        split, position = (
+            position // key_tiles % splits,
+            position // key_tiles // splits * key_tiles + position % key_tiles,
+        )
+    else:
+        split, position = position % splits, position // splits
     first_owner = gl.minimum(position // key_tiles, single_heads)
     within = position - first_owner * key_tiles
     together = gl.where(first_owner == single_heads, last_heads, 1)
@@ -75,9 +81,20 @@ def _send_staged(loader: Loader, at: Head, first_query: gl.tensor, first_key: gl
 
 
 @jit
+def _next_position(loader: Loader, position: gl.tensor) -> gl.tensor:
+    """A program that carries dQ takes whole heads, which are equal work. Any other claims the next item."""
+    if loader.tiles.d_q_exit == "carry":
+        key_tiles = loader.order.key_tiles
+        position += 1 + gl.where((position + 1) % key_tiles == 0, (gl.num_programs(0) - 1) * key_tiles, 0)
+    else:
+        position = gl.num_programs(0) + gl.atomic_add(loader.counters + CLAIMED_ITEMS, 1, sem="relaxed")
+    return position
+
+
+@jit
 def load(loader: Loader) -> None:
     tiles: gl.constexpr = loader.tiles
-    position = gl.program_id(0)
+    position = gl.program_id(0) * (loader.order.key_tiles if tiles.d_q_exit == "carry" else 1)
     count, item_count, staged_count = 0, 0, 0
     while position < loader.order.items:
         item = _item_at(loader, position)
@@ -99,6 +116,6 @@ def load(loader: Loader) -> None:
                 _send_staged(loader, at, first_query, item.first_key, staged_count)
                 staged_count += 1
             if step == gl.maximum(end - _CLAIM_AHEAD, steps.first):
-                position = gl.num_programs(0) + gl.atomic_add(loader.counters + CLAIMED_ITEMS, 1, sem="relaxed")
+                position = _next_position(loader, position)
         item_count += 1
     _send_end(loader, item_count)

@@ -53,9 +53,10 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
     )
     targets = {name: target_of(run, name) for name in "kv"}  # the kernel computes dV even where it is not wanted
     order = _order(config, call, width, gpu)
+    programs = min(order.items // (order.key_tiles if d_q.exit == "carry" else 1), gpu.multiprocessors)
     plan.launch(
         f"{__package__}.kernel:fuseattn_hopper_backward",
-        min(order.items, gpu.multiprocessors),
+        programs,
         descriptor(fetchable(plan, "q"), rows, width),
         descriptor(fetchable(plan, "k"), tiles.owned, width),
         descriptor(fetchable(plan, "v"), tiles.owned, value_width),
@@ -64,6 +65,7 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
         staged_descriptor(plan, forward, rows, WARPGROUP_ROWS) if staged else None,
         d_q.argument,
         *(descriptor(x, WARPGROUP_ROWS, min(width, config.store_bytes // x.dtype.itemsize)) for x in targets.values()),
+        _carried(run, tiles, programs) if d_q.exit == "carry" else None,
         run.counters,
         run.row_stats,
         run.grid,
@@ -94,11 +96,17 @@ def _query_gradient(run: BackwardPass, config: HopperBackwardConfig, width: int)
     d_q = run.plan.given("d_q")
     if config.dq_in_place:
         target = descriptor(d_q, WARPGROUP_ROWS, config.store_bytes // d_q.dtype.itemsize)
-        return _QueryGradient("store", target, d_q if run.schedules else None)  # a schedule skips some queries
+        zeroed = d_q if run.schedules else None  # a schedule skips some queries
+        return _QueryGradient("carry" if config.carries_dq else "store", target, zeroed)
     dq_accum = run.plan.buffer("dq_accum", (*d_q.shape[:3], run.grid.padded_queries, width), torch.float32)
     if config.adds_by_tma:
         return _QueryGradient("accumulate", _in_blocks(dq_accum, _DQ_BLOCK), dq_accum)
     return _QueryGradient("atomics", dq_accum, dq_accum)
+
+
+def _carried(run: BackwardPass, tiles: Tiles, programs: int) -> Buffer:
+    steps = ceil_div(ceil_div(run.call.forward.q.shape[3], tiles.step), tiles.query_splits) * tiles.heads
+    return run.plan.buffer("dq_carried", (steps, programs, 2, math.prod(_DQ_BLOCK)), torch.float32)
 
 
 def _in_blocks(buffer: Buffer, block: tuple[int, ...]) -> Descriptor:
@@ -111,7 +119,7 @@ def _order(config: HopperBackwardConfig, call: Backward, width: int, gpu: Gpu) -
     """Where tiles of keys differ in their work, the last heads are interleaved."""
     batch, heads, groups, queries, _ = call.forward.q.shape
     key_tiles, last = ceil_div(call.forward.k.shape[3], config.dk_dv.owned), 1
-    if "query" in find_mask(call.forward.spec.score).keep.reads:
+    if "query" in find_mask(call.forward.spec.score).keep.reads and not config.carries_dq:
         # Enough for one round of items, and more if their queries and `dq_accum` stay in the L2 cache.
         cached = gpu.l2_bytes * 2 // 5 // (8 * groups * queries * width)
         last = min(batch * heads, max(cached, round(gpu.multiprocessors / (key_tiles * config.splits)), 1))

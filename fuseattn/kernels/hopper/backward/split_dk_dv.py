@@ -69,7 +69,7 @@ def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, 
     left = as_operand(left, total)
     total = warpgroup_mma(left, right, total, is_async=True)
     if wg.tiles.computes_d_q:
-        d_q = start_d_q(wg, work, count)
+        d_q = start_d_q(wg, work, count, None)
     total, _ = await_matmuls(1 if wg.tiles.computes_d_q else 0, total, left)
     wg.channels.queries.release(count)
     if wg.tiles.computes_d_q:

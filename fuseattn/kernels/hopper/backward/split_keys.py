@@ -6,7 +6,7 @@
 from ...backward.row_stats import DELTA_WORD
 from ..primitives.gluon import await_matmuls, gl, jit, warpgroup_mma
 from ..primitives.matmuls import ROWS, as_operand
-from .d_q import place_of, send_d_q, start_d_q
+from .d_q import load_carried, place_of, send_d_q, start_d_q
 from .operands import await_step, k_and_v, q_and_d_out, start_product
 from .scores import gradients_of, row_stat, tile_of, weights_of
 from .state import Counts, Progress, Step, Warpgroup, Work
@@ -80,10 +80,11 @@ def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, 
         staged_count += 1
     q, d_out = q_and_d_out(wg, count, tiles.step - part, part)
     weights, d_scores = as_operand(weights, d_v), as_operand(d_scores, d_k)
+    carried = load_carried(wg, work, last_place if wg.number == 0 else number) if tiles.d_q_exit == "carry" else None
     d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
     if tiles.computes_d_q:
         _share_d_scores(wg, parts, count)
-        d_q = start_d_q(wg, work, count)
+        d_q = start_d_q(wg, work, count, carried)
         d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
         d_q, d_v, _ = await_matmuls(1, d_q, d_v, weights)
         place = place_of(wg, step, number)

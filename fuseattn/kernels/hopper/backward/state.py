@@ -62,6 +62,7 @@ class Outputs:
     d_k: gl.base_value  # TMA descriptors
     d_v: gl.base_value
     d_q: gl.base_value  # dQ or `dq_accum`, as `tiles.d_q_exit` needs it, or None
+    dq_carried: gl.tensor  # a pointer, or None
     buffers: gl.shared_memory_descriptor  # one for each warpgroup, for whatever leaves by TMA
 
 
