@@ -14,7 +14,7 @@ from .ir.policy import VARIANTS
 class Options:
     variant: str | None = None  # "prefill" or "decode", in place of the cost model's choice
     strict: bool = False  # whether a declined attention is an error
-    take_over_sdpa: bool = True  # whether to fuse scaled_dot_product_attention and nn.MultiheadAttention too
+    take_over_sdpa: bool = True  # whether to fuse SDPA, flex_attention and torch's other attentions too
     batch_invariant: bool = False  # whether a sequence's attention must give the same bits in any batch
     fp8_prefill: bool = False  # whether prefill may round to FP8 where that is faster
     exclude: str | Sequence[str] = ()  # names of modules, or patterns, whose attention is left alone

@@ -27,6 +27,8 @@ TORCH_ATTENTION_NAMES = (
     "multi_head_attention",
     "transformer_encoder_layer",
     "MultiheadAttention",
+    "flex_attention",
+    "varlen_attn",
 )
 
 

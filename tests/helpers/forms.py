@@ -70,6 +70,19 @@ def documents(q, k):
 
 
 @form
+def listed_blocks(q, k):
+    """As a `BlockMask` gives, beside a mask that only a scan can bound."""
+    listed = torch.rand(len(q), 1, q.shape[2] // 128 + 1, k.shape[2] // 128 + 1) < 0.5
+    listed[..., 0] = True
+
+    def modify(s, i, j, listed):
+        rows = torch.arange(len(i), device=i.device)[:, None]
+        return s.where(listed[:, :, rows // 128, j // 128] & (j % 50 <= i % 60), -math.inf)
+
+    return attention(modify), (listed.to(q.device),)
+
+
+@form
 def window_and_first_keys(q, k):
     return attention(lambda s, i, j: s.where((j <= i) & ((j < 4) | (i - j < 40)), -math.inf)), ()
 

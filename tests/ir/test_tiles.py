@@ -1,5 +1,6 @@
 """Tile bounds against brute force."""
 
+import itertools
 import math
 
 import pytest
@@ -9,11 +10,11 @@ from hypothesis import strategies as st
 
 from fuseattn.ir.analysis.masks import find_mask, without_mask
 from fuseattn.ir.analysis.scores import distance_function, ranges_apart, separate_distances, split_scale
-from fuseattn.ir.analysis.tiles import RowBounds, key_ranges
+from fuseattn.ir.analysis.tiles import MAX_SCHEDULED_QUERIES, RowBounds, key_ranges
 from fuseattn.ir.build import all_of, any_of, apply, negate, where
 from fuseattn.ir.dtypes import DType
 from fuseattn.ir.evaluate import Captured, evaluate
-from fuseattn.ir.expr import SCORE, const, index, load
+from fuseattn.ir.expr import SCORE, const, index, load, walk
 
 QUERIES, KEYS = 23, 31
 QUERY, KEY = index("query", QUERIES), index("key", KEYS)
@@ -78,6 +79,18 @@ def test_bounds_over_a_tiles_rows(expr, tile, scan):
     low, high = (on_tile(bound, tile) for bound in RowBounds(scan).of(expr))
     actual = on_tile(expr, tile)
     assert (low <= actual).all() and (actual <= high).all()
+
+
+@pytest.mark.parametrize("block", [32, 100, 128, 512])
+@pytest.mark.parametrize("dtype", [DType.BOOL, DType.INT64])
+def test_a_table_of_blocks_is_bounded_exactly_with_no_scan(block, dtype):
+    table = torch.randint(2, (64,)).bool() if dtype is DType.BOOL else torch.randint(99, (64,))
+    bounds = RowBounds(scan=True).of(load(0, dtype, [apply("floor_divide", index("query", 2048), block)]))
+    assert not any(expr.op.startswith("tile_") for expr in walk(*bounds))
+    for first, rows in zip(range(0, 1800, 31), itertools.cycle([1, 64, 128, MAX_SCHEDULED_QUERIES])):
+        ends = {"first_query": torch.tensor(first), "last_query": torch.tensor(first + rows - 1)}
+        entries = table[torch.arange(first, first + rows) // block]
+        assert [evaluate(x, ends, Captured([table]), "cpu") for x in bounds] == [entries.min(), entries.max()]
 
 
 @pytest.mark.parametrize("hidden", [-math.inf, LOWEST])

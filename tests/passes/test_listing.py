@@ -14,7 +14,6 @@ from torch._higher_order_ops import scan, while_loop
 from torch.nested._internal import sdpa as jagged_sdpa
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import flex_attention
-from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 import fuseattn
@@ -115,14 +114,9 @@ LISTED = {
         lambda q, k, v: scan(lambda n, x: (n + 1, F.scaled_dot_product_attention(x, k[0], v[0])), torch.ones(1), q),
         "inside scan",
     ),
-    "flex_attention": (lambda q, k, v: flex_attention(q, k, v), "flex_attention"),
     "flex_attention in a cond": (
         lambda q, k, v: torch.cond(q.sum() > 0, lambda: flex_attention(q, k, v), lambda: -q),
         "inside torch.cond",
-    ),
-    "varlen_attn": (
-        lambda q, k, v: varlen_attn(k[0], k[1], v[0], ends := torch.tensor([0, 1, 3]).int(), ends, 2, 2),
-        "varlen_attn",
     ),
 }
 
@@ -253,8 +247,7 @@ def test_fuse_lists_them_in_an_exported_program():
 
     args = qkv(QUERIES, KEYS)
     exported = torch.export.export(Model(), args).module()
-    *sites, flex = fuseattn.fuse(exported, args)[1].sites
-    assert outcomes(sites) == [True, "cdist", "cond", True] and "flex_attention" in flex.reason
+    assert outcomes(fuseattn.fuse(exported, args)[1].sites) == [True, "cdist", "cond", True, True]
     with pytest.raises(fuseattn.DeclinedError, match="cdist"):
         fuseattn.fuse(exported, args, strict=True)
 
@@ -286,19 +279,6 @@ def test_only_the_forward_of_an_autograd_function_is_a_site():
     q, k, v = qkv(QUERIES, KEYS)
     (site,) = fuseattn.explain(lambda *args: Attention.apply(*args), q, k, v.requires_grad_()).sites
     assert "inside an autograd.Function" in site.reason
-
-
-def test_flex_attention_runs_and_fails_strict():
-    def program(q, k, v):
-        return flex_attention(q, k, v, lambda s, b, h, i, j: s + (j - i).exp())
-
-    args, i, j = qkv(QUERIES, KEYS), torch.arange(QUERIES)[:, None], torch.arange(KEYS)
-    with torch.no_grad():
-        got = torch.compile(program, backend=(backend := Recording()))(*args)
-        torch.testing.assert_close(got, (scores(*args[:2]) + (j - i).exp()).softmax(-1) @ args[2])
-        with pytest.raises(Exception, match="flex_attention, which is not taken over"):
-            torch.compile(program, backend=Recording(strict=True, take_over_sdpa=False))(*args)
-    assert [site.fused for site in backend.sites] == [False]
 
 
 def jagged(*shape):

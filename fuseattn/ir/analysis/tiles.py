@@ -16,6 +16,8 @@ from .masks import Mask
 
 FIRST_QUERY, LAST_QUERY = (variable(n, DType.INT64, (0, INDEX_LIMIT - 1)) for n in ("first_query", "last_query"))
 QUERIES, KEYS = (variable(n, DType.INT64, (1, INDEX_LIMIT - 1)) for n in ("queries", "keys"))
+MAX_SCHEDULED_QUERIES = 192  # in a tile of a schedule
+_LEAST_BLOCK = 32
 _ZERO = const(0)
 _WRAPS = 2**40  # an integer this large may overflow int64 once it is multiplied by a divisor
 
@@ -80,6 +82,8 @@ class RowBounds:
     def _by_rule(self, expr: Expr) -> Span | None:
         if expr.op == "query":
             return FIRST_QUERY, LAST_QUERY
+        if expr.op == "load" and self.scan:
+            return _of_blocks(expr)
         if expr.op == "load" or any(arg.dtype.is_float for arg in expr.args):
             return None
         if expr.op in ("add", "sub") or (expr.op == "mul" and expr.args[1].is_const):
@@ -111,6 +115,29 @@ class RowBounds:
             least, most = self.of(atom) if factor > 0 else reversed(self.of(atom))
             low, high = apply("add", low, apply("mul", least, factor)), apply("add", high, apply("mul", most, factor))
         return low, high
+
+
+def _of_blocks(load: Expr) -> Span | None:
+    """Of a table with one entry for each block of queries, from one query in each block that a tile can reach."""
+    block = block_size(load, "query")
+    if block is None or block < _LEAST_BLOCK or load.dtype.is_float:
+        return None
+
+    def at(offset: int) -> Expr:
+        query = apply("minimum", apply("add", FIRST_QUERY, offset), LAST_QUERY)
+        return rewrite(load, lambda expr: query if expr.op == "query" else None)
+
+    entries = [*map(at, range(0, MAX_SCHEDULED_QUERIES - 1 + block, block))]
+    joins = ("logical_and", "logical_or") if load.dtype is DType.BOOL else ("minimum", "maximum")
+    low, high = (functools.reduce(functools.partial(apply, join), entries) for join in joins)
+    return low, high
+
+
+def block_size(expr: Expr, axis: str) -> int | None:
+    """`n`, if the expression reads the axis only as `axis // n`."""
+    readers = find(expr, lambda part: any(arg.op == axis for arg in part.args))
+    is_quotient = len(readers) == 1 and readers[0].op == "floor_divide" and readers[0].args[1].is_const
+    return readers[0].args[1].value_as(int) if is_quotient else None
 
 
 def _divides_by_positive(expr: Expr) -> bool:

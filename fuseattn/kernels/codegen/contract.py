@@ -125,11 +125,13 @@ class ScheduleFacts:
     | Function | Gives for each key |
     |---|---|
     | `classify(at, first_query, last_query, query, key)` | whether any query sees it, none masks it, and all see it |
+    | `may_see`, with the same arguments | whether any query may see it, by the parts of the mask that need no scan |
     | `anchor(at, query, key)` | whether it keeps the row from being hidden altogether |
     """
 
     needs_anchor: bool  # whether the mask is a finite constant, so that a hidden row must visit every key
     scans_tiles: bool  # whether `classify` evaluates whole tiles, and not their edges alone
+    screens: bool  # whether there is a `may_see`, to spare it most of those
 
 
 @dataclass(frozen=True)

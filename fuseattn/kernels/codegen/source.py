@@ -20,9 +20,9 @@ from ...ir.analysis.scores import (
     with_distance_table,
 )
 from ...ir.analysis.tiles import KEYS, RowBounds, key_ranges
-from ...ir.build import apply, negate, where
+from ...ir.build import all_of, apply, negate, where
 from ...ir.dtypes import DType
-from ...ir.expr import Expr, const, index, walk
+from ...ir.expr import TRUE, Expr, const, index, joined_by, walk
 from ...ir.residual import residual_shift
 from ...ir.spec import Spec
 from ...ir.training import is_core
@@ -250,9 +250,18 @@ def schedule_source(mask: Mask, signature: Signature) -> Source[ScheduleFacts]:
     columns = printer.function("classify", "at, first_query, last_query, query, key", results)
     printer = Printer(signature)
     anchor = f"(key >= 0) & {printer.name(mask.anchor or const(True))}"
-    scans = any(expr.op.startswith("tile_") and "key" in expr.reads for expr in walk(ever, always, all_visible))
-    text = columns + "\n\n" + printer.function("anchor", "at, query, key", anchor)
-    return Source(text, ScheduleFacts(needs_anchor=mask.anchor is not None, scans_tiles=scans))
+    functions = [columns, printer.function("anchor", "at, query, key", anchor)]
+    scans = _scans_tiles(ever, always, all_visible)
+    cheap = all_of(*(part for part in joined_by("logical_and", ever) if not _scans_tiles(part))) if scans else TRUE
+    if cheap is not TRUE:
+        printer = Printer(signature)
+        result = f"(key >= 0) & {printer.name(cheap)}"
+        functions.append(printer.function("may_see", "at, first_query, last_query, query, key", result))
+    return Source("\n\n".join(functions), ScheduleFacts(mask.anchor is not None, scans, screens=cheap is not TRUE))
+
+
+def _scans_tiles(*bounds: Expr) -> bool:
+    return any(expr.op.startswith("tile_") and "key" in expr.reads for expr in walk(*bounds))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -50,14 +50,16 @@ def fuseattn_classify_tiles(
     first, last = tl.min(query), tl.max(query)
     for chunk in range(tl.program_id(1) * TILES, key_tiles, tl.num_programs(1) * TILES):
         key = chunk * KEYS + tl.arange(0, TILES * KEYS)[None, :]
-        any_sees, none_masks, all_see = mask.classify(at, first, last, query, key, captured)
-        exists = key < captured[KV_LEN]
-        visited = tl.max(tl.reshape((any_sees & exists).to(tl.int32), [TILES, KEYS]), 1)
-        full = tl.min(tl.reshape((none_masks & exists).to(tl.int32), [TILES, KEYS]), 1)
-        common = tl.max(tl.reshape(tl.where(all_see & exists, key, -1), [TILES, KEYS]), 1)
         tile = chunk + tl.arange(0, TILES)
+        kind, common = tile * 0, tile * 0 - 1
+        if tl.max(mask.may_see(at, first, last, query, key, captured).to(tl.int32)) > 0 if mask.screens else True:
+            any_sees, none_masks, all_see = mask.classify(at, first, last, query, key, captured)
+            exists = key < captured[KV_LEN]
+            visited = tl.max(tl.reshape((any_sees & exists).to(tl.int32), [TILES, KEYS]), 1)
+            kind = visited + visited * tl.min(tl.reshape((none_masks & exists).to(tl.int32), [TILES, KEYS]), 1)
+            common = tl.max(tl.reshape(tl.where(all_see & exists, key, -1), [TILES, KEYS]), 1)
         slot = classes + (tl.program_id(0).to(tl.int64) * key_tiles + tile) * 2
-        tl.store(slot, visited + visited * full, tile < key_tiles)
+        tl.store(slot, kind, tile < key_tiles)
         tl.store(slot + 1, common, tile < key_tiles)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ...cost.problem import ceil_div, power_of_two
 from ...ir.analysis.masks import Mask
+from ...ir.analysis.tiles import MAX_SCHEDULED_QUERIES
 from ...ir.evaluate import Captured
 from ..call import Scan
 from ..codegen.source import schedule_source
@@ -40,6 +41,7 @@ def list_tiles(
 ) -> Buffer:
     """Fills a contiguous table, and returns the classes of the tiles."""
     captures, (rows, keys) = given_captures(plan, captured, mask.roots), tile
+    assert rows <= MAX_SCHEDULED_QUERIES
     source = schedule_source(mask, captures.signature)
     padded_rows = power_of_two(min(rows, lengths[0]), 1)
     tiles_at_once = max(1, min(16384 // padded_rows if source.facts.scans_tiles else 2048, 2048) // keys)

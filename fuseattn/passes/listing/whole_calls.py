@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...errors import cause_of
 from ...torch_private import pytree
 from ...torch_private.fakes import example_of, fakify, faking, keep_number
 from ...torch_private.operators import HigherOrderOperator
@@ -38,14 +39,14 @@ def is_attention_kernel(value: Value) -> bool:
 
 
 def kernel_refusal(kernel: Value) -> Refusal:
-    if kernel.name == "flex_attention":
-        hint = "torch's FlexAttention runs instead; the same scores, written as softmax(q @ k.mT ...) @ v, would fuse"
-        return Refusal("it is a call of flex_attention, which is not taken over", hint)
-    if "varlen_attn" in kernel.name:
-        hint = "torch's kernel runs instead; the packed tokens under a document mask would fuse"
-        return Refusal("it is a call of varlen_attn, which is not taken over", hint)
+    if isinstance(obstacle := kernel.step.obstacle, Refusal):
+        return obstacle
+    if obstacle:
+        return Refusal(f"its score_mod or mask_mod could not be traced: {cause_of(obstacle)}")
     if any(is_subclass(source.fake) for source in kernel.inputs):
         return Refusal("its tensors are of a subclass", "torch's kernel runs instead; plain tensors would fuse")
+    if "varlen_attn" in kernel.name:
+        return Refusal("it is a call of varlen_attn on a cache, or into a given tensor")
     hint = "torch's kernel runs instead; F.scaled_dot_product_attention on dense tensors would fuse"
     return Refusal(f"it is a call of {kernel.name}, which is not taken over", hint)
 

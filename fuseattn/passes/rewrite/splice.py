@@ -96,6 +96,9 @@ class Splicer:
             self._redirect(old, new, end)
         for value in stale:
             value.homes = [(emit.known[value], end.number)] if value in emit.known else []
+        for value in set(emit.replayed).intersection(emit.known) - stale:
+            if not value.dtype.is_floating_point and not value.memory.changes:  # such as a table that layers share
+                value.homes.append((emit.known[value], end.number))
         for value in replaced:
             value.replaced = True
         for node in emit.added:

@@ -15,6 +15,8 @@ from torch import Tensor
 
 Arguments = dict[str, Any]
 Results = tuple[Tensor | None, ...] | None
+Once = Callable[..., Any]  # `Recorder.once`
+FLEX, VARLEN = "flex_attention", "torch_attn::_varlen_attn"  # each has a module of its own
 
 
 def _added_product(a: Arguments) -> Results:
@@ -34,12 +36,20 @@ def _distances(a: Arguments) -> Results:
     return (squares.sqrt().masked_fill(squares <= 0, 0),)
 
 
-def _scaled_dot_product(a: Arguments, causal_from_last_key: bool = False) -> Results:
-    q, k, v = a["query"], a["key"], a["value"]
-    k, v = (t if t.shape[-3] == q.shape[-3] else t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
-    # These kernels add the mask in float32, where a score is not rounded away beside float16's lowest number.
+def with_heads_of(q: Tensor, shared: Tensor) -> Tensor:
+    return shared if shared.shape[-3] == q.shape[-3] else shared.repeat_interleave(q.shape[-3] // shared.shape[-3], -3)
+
+
+def scaled_dots(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    """These kernels add the mask in float32, where a score is not rounded away beside float16's lowest number."""
     q, k = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (q, k))
-    scores = q @ k.transpose(-2, -1) * (q.shape[-1] ** -0.5 if a["scale"] is None else a["scale"])
+    return q @ k.transpose(-2, -1) * (q.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def _scaled_dot_product(a: Arguments, causal_from_last_key: bool = False) -> Results:
+    q = a["query"]
+    k, v = with_heads_of(q, a["key"]), with_heads_of(q, a["value"])
+    scores = scaled_dots(q, k, a["scale"])
     if (mask := a.get("attn_mask", a.get("attn_bias"))) is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     if a["is_causal"]:
@@ -103,3 +113,8 @@ DECOMPOSITIONS: dict[str, Callable[[Arguments], Results]] = {
     "_native_multi_head_attention": _multi_head,
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }
+
+
+def is_one_kernel(name: str) -> bool:
+    """Whether torch runs all of that operator's decomposition as one kernel."""
+    return name in (FLEX, VARLEN) or (name in DECOMPOSITIONS and "scaled_dot_product" in name)

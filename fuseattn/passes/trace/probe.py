@@ -13,10 +13,12 @@ from torch import Tensor, fx
 
 from ...torch_private import pytree
 from ...torch_private.autograd import DualLevel, is_under_transform
+from ...torch_private.dynamo import is_compiler_signal
 from ...torch_private.fakes import example_of, fake_twin, fakify, faking, set_storage, stands_for_number
 from ...torch_private.operators import HigherOrderOperator, assert_metadata
 from ...torch_private.tensors import is_subclass
-from . import dropout, locate, subgraphs
+from . import dropout, flex, locate, subgraphs
+from .decompositions import FLEX
 from .recorder import Recorder, tensors_in
 from .values import BOUNDARY, Step, Subgraph, Trace, Value, size_of
 
@@ -154,6 +156,8 @@ class _Probe(fx.Interpreter):
             return self._descend(node, at)
         higher_order = isinstance(node.target, HigherOrderOperator)
         example = example_of(node)
+        if higher_order and locate.target_name(node) == FLEX and (results := self._flex_attention(node, example)):
+            return results
         if (
             higher_order
             or locate.touches_nested(node)
@@ -161,6 +165,23 @@ class _Probe(fx.Interpreter):
         ):
             return self._skip(node, example, may_write=higher_order)
         return super().run_node(node)
+
+    def _flex_attention(self, node: fx.Node, examples: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        recorder, tensors = self._recorder, tensors_in(args)
+        if any(is_subclass(tensor) or tensor.is_nested for tensor in tensors) or recorder.step.transformed:
+            return None
+        results = self._unknown_results(node, examples, [*map(recorder.current, tensors)])
+        try:
+            decomposed = flex.decomposed(recorder.once, *args, **kwargs)
+        except Exception as error:
+            if is_compiler_signal(error):
+                raise
+            recorder.step.obstacle = error
+            return None
+        for result, same in zip(results, decomposed, strict=False):
+            recorder.equate(result, same)
+        return results
 
     def _descend(self, node: fx.Node, at: int) -> Any:
         """Traces a subgraph, marking what crosses its boundary: a site lies in one graph, but its mask need not."""
@@ -194,7 +215,9 @@ class _Probe(fx.Interpreter):
         if may_write:
             for tensor in tensors:
                 self._recorder.overwrite(tensor, self._recorder.opaque(tensor, inputs))
+        return self._unknown_results(node, example, inputs)
 
+    def _unknown_results(self, node: fx.Node, example: Any, inputs: Sequence[Value]) -> Any:
         def empty_like(seen: Tensor) -> Tensor:
             if seen.is_nested:  # every node that reads it is skipped too
                 seen = torch.empty(0, dtype=seen.dtype, device=seen.device)

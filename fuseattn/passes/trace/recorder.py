@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,15 +22,17 @@ from ...torch_private.operators import (
     written_arguments,
 )
 from ...torch_private.tensors import is_subclass, is_unknown_subclass, local_tensor, storage_key
-from .decompositions import DECOMPOSITIONS
+from . import varlen
+from .decompositions import DECOMPOSITIONS, VARLEN
 from .dropout import DRAW, DROPOUT
-from .values import Memory, Size, Step, Value, Window
+from .values import Memory, Size, Step, Value, Window, size_of
 
 aten = torch.ops.aten
 _QUERIES = ("prim::", "sym_", "is_contiguous", "is_strides_like", "is_non_overlapping", "is_same_size", "dim", "size",
             "stride", "numel", "storage_offset", "_assert_tensor_metadata")  # fmt: skip
 # These point a tensor at other elements, which their out-of-place variants do not.
 _REBINDS = ("set_", "shallow_copy_data_", "resize_", "resize_as_")
+_DECOMPOSED = (*DECOMPOSITIONS, VARLEN)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -47,6 +49,7 @@ class Recorder(TorchDispatchMode):
         self._first: dict[int, Value] = {}  # by a tensor's id: its first value in its present storage
         self._required_grad: set[int] = set()  # the ids of the tensors that required a gradient when last seen
         self._wrappers: dict[int, Tensor] = {}  # by the id of its local tensor, which for a plain one is itself
+        self._results: dict[Hashable, Any] = {}  # of `once`
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -58,12 +61,18 @@ class Recorder(TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         if name in ("lift_fresh", "lift_fresh_copy") and id(args[0]) not in self._held:
             return self._constant(op, args[0])
+        if name == "_to_copy" and not isinstance(args[0], Tensor):  # vmap casts a number so
+            with self:
+                return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype"), device=kwargs.get("device"))
+        if name == VARLEN and self.step.grad_enabled and not torch.is_grad_enabled():
+            with torch.enable_grad():  # its `autograd.Function` turned that off, but has the decomposition's gradients
+                return self.__torch_dispatch__(op, types, args, kwargs)
         inputs = pytree.tree_map_only(Tensor, self.current, (args, kwargs))
         result = op(*args, **kwargs)
         if name == "shallow_copy_data_":  # `x.data = y`, which leaves a fake tensor its old storage
             target, source = args
             set_storage(target, source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
-        if "::" in name or (torch.Tag.nondeterministic_seeded in op.tags and name not in (*DECOMPOSITIONS, DROPOUT)):
+        if ("::" in name or torch.Tag.nondeterministic_seeded in op.tags) and name not in (*_DECOMPOSED, DROPOUT):
             self.step.pure = False
         if written := written_arguments(op):
             named = named_arguments(op, args, kwargs)
@@ -76,7 +85,7 @@ class Recorder(TorchDispatchMode):
                     self.add(name, op, inputs[0], inputs[1], part, tensor)
             if name == DROPOUT:
                 self._add_draws(result[0])
-            elif name in DECOMPOSITIONS:
+            elif name in _DECOMPOSED:
                 self._decompose(op, args, kwargs, result)
         return result
 
@@ -225,13 +234,24 @@ class Recorder(TorchDispatchMode):
             return
         named = named_arguments(op, args, kwargs)
         with self:
-            decomposed = DECOMPOSITIONS[name](named)
+            decomposed = varlen.decomposed(self.once, named) if name == VARLEN else DECOMPOSITIONS[name](named)
         for value in self.values[start:]:
             value.stands_in = bool(wrapped) and _is_stand_in(value)
         for tensor, same in zip(result if isinstance(result, tuple) else (result,), decomposed or (), strict=False):
             if tensor is not None and same is not None:
-                value = self.add("clone", aten.clone.default, (self.current(same),), {}, None, tensor)
+                value = self.equate(tensor, same)
                 value.ignored = (self.current(named["self"]),) if named.get("beta") == 0 else ()
+
+    def once(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, traced only for the first of the layers that share these arguments."""
+        leaves = (self.current(x) if isinstance(x, Tensor) else size_of(x) for x in pytree.tree_leaves(args))
+        if (key := (function, self.step.node.graph, *leaves)) not in self._results:
+            self._results[key] = function(*args)
+        return self._results[key]
+
+    def equate(self, result: Tensor, decomposed: Tensor) -> Value:
+        """From now on, an operator's result holds that of its decomposition."""
+        return self.add("clone", aten.clone.default, (self.current(decomposed),), {}, None, result)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if not is_subclass(tensor):

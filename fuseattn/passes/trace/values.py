@@ -47,6 +47,7 @@ class Step:
     transformed: bool = False  # inside vmap or another transform of torch.func
     has_tangents: bool = False  # inside a level of forward-mode differentiation, where any tensor may be dual
     pure: bool = True  # whether the node may be erased once nothing reads its result or what it writes
+    obstacle: Exception | None = None  # why its operator was not decomposed, if that was tried
     holds: set[Memory] = field(default_factory=set)  # the storages of its results
     writes: set[Memory] = field(default_factory=set)
 

@@ -13,6 +13,7 @@ from ...torch_private import pytree
 from ...torch_private.operators import TorchDispatchMode, op_name, outside_modes, written_arguments
 from ...torch_private.tensors import storage_key
 from ..match.result import Match
+from ..trace.decompositions import FLEX
 from ..trace.recorder import tensors_in
 from ..trace.values import Value, size_of
 from .traffic import Traffic
@@ -72,6 +73,23 @@ def _stored_bytes(tensor: Tensor) -> int:
     )
 
 
+class _AsOneKernel(torch.autograd.Function):
+    """Saves and moves what `flex_attention` does, which cannot run on meta tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, strides: list[int]) -> Tensor:
+        out = q.new_empty_strided((*q.shape[:-1], v.shape[-1]), strides)
+        ctx.save_for_backward(q, k, v, out, q.new_empty(q.shape[:-1], dtype=torch.float32))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, *results = ctx.saved_tensors
+        for read in (*results, *gradients):
+            read.sum()
+        return q.clone(), k.clone(), v.clone(), None
+
+
 class _Replay:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic, self._example = traffic, traffic.sizes.example
@@ -80,6 +98,10 @@ class _Replay:
         self._results: dict[int, Any] = {}
 
     def run(self, value: Value) -> None:
+        if value.name == FLEX:
+            operands, strides = map(self.tensor, value.args[:3]), [*map(self._example, value.strides)]
+            self.tensors[value] = _AsOneKernel.apply(*operands, strides)
+            return
         args, kwargs = pytree.tree_map(self._argument, (value.args, value.kwargs))
         op: Any = _STAND_INS.get(value.op, value.op)
         call = value.position - (value.part or 0)  # the parts of a split come from one call

@@ -13,7 +13,7 @@ from ...torch_private.tensors import local_tensor
 from ..match.result import Attention, Match
 from ..sharding.placements import distributed
 from ..trace import locate
-from ..trace.decompositions import DECOMPOSITIONS
+from ..trace.decompositions import is_one_kernel
 from ..trace.sizes import Sizes
 from ..trace.values import Memory, Trace, Value, size_of
 from .saved_tensors import SavedTensorBytes
@@ -45,10 +45,11 @@ class Traffic:
         """The trace decomposes SDPA, but eager runs one kernel. Maps each value of the decomposition to that kernel."""
         found: dict[Value, Value] = {}
         for kernel in self.trace.values:
-            if kernel.name in DECOMPOSITIONS and "scaled_dot_product" in kernel.name and not kernel.part:
+            if is_one_kernel(kernel.name) and not kernel.part:
                 # The decomposition ends by giving the kernel's result a new value.
-                ends = [value for value in kernel.memory.values if value.fake is kernel.fake][:2]
-                found |= dict.fromkeys(self.trace.values[kernel.position : ends[-1].position + 1], kernel)
+                ends = [x for x in kernel.memory.values if x.fake is kernel.fake and x.position >= kernel.position][:2]
+                for value in self.trace.values[kernel.position : ends[-1].position + 1]:
+                    found.setdefault(value, kernel)
         return found
 
     def as_run(self, value: Value) -> Value:
