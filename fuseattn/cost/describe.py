@@ -28,7 +28,8 @@ def describe(
     spec: Spec, policy: Policy, q_shape: Sequence[int], v_shape: Sequence[int], itemsize: int, scalars: Sequence[int]
 ) -> Problem:
     problem = _describe(spec, tuple(q_shape), tuple(v_shape), itemsize, tuple(scalars))
-    return replace(problem, batch_invariant=policy.batch_invariant, fp8=policy.fp8 and spec.dropout_mask is None)
+    fp8 = policy.fp8 and spec.has_softmax and spec.dropout_mask is None
+    return replace(problem, batch_invariant=policy.batch_invariant, fp8=fp8)
 
 
 @functools.lru_cache(maxsize=4096)

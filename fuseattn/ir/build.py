@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from .dtypes import DType, Number
 from .expr import FALSE, TRUE, Expr, const, node, walk
 from .recursion import recursive, remembering
-from .table import OPS
+from .table import OPS, WEIGHT
 
 Operand = Expr | Number
 Terms = dict[Expr, int]
@@ -21,6 +21,8 @@ def apply(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
         dtype = DType.BOOL
     elif dtype is None or (dtype.is_int and name != "cast"):
         dtype = DType.FLOAT32 if args[-1].dtype.is_float else DType.INT64
+    if name == WEIGHT:  # it must stay, whatever it marks
+        return node(name, dtype, args)
     if all(arg.is_const for arg in args):
         try:
             return const(OPS[name].fold(*(arg.number for arg in args)), dtype)

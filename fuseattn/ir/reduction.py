@@ -90,8 +90,7 @@ class Softmax(Reduction[SoftmaxState]):
         row_sum = weights.sum(-1, keepdim=True)
         if block.dropout_mask is not None:
             weights *= block.dropout_mask
-        # The group joins the queries, so that the matmul does not copy the values for each of its heads.
-        return SoftmaxState(row_max, row_sum, (weights.flatten(2, 3) @ block.values).unflatten(2, weights.shape[2:4]))
+        return SoftmaxState(row_max, row_sum, _weighted(weights, block.values))
 
     def merge(self, left: SoftmaxState, right: SoftmaxState) -> SoftmaxState:
         row_max = torch.maximum(left.row_max, right.row_max)
@@ -106,4 +105,18 @@ class Softmax(Reduction[SoftmaxState]):
         return {ROW_MAX.op: state.row_max, ROW_SUM.op: state.row_sum, WEIGHTED.op: state.accumulator}
 
 
-SOFTMAX = Softmax()
+class WeightedSum(Softmax):
+    """With no softmax, a block's scores are its weights. The maximum stays at zero, so that a merge only adds."""
+
+    def partial(self, block: KeyBlock) -> SoftmaxState:
+        row_sum = block.scores.sum(-1, keepdim=True)
+        weights = block.scores if block.dropout_mask is None else block.scores * block.dropout_mask
+        return SoftmaxState(torch.zeros_like(row_sum), row_sum, _weighted(weights, block.values))
+
+
+def _weighted(weights: Tensor, values: Tensor) -> Tensor:
+    """The group joins the queries, so that the matmul does not copy the values for each of its heads."""
+    return (weights.flatten(2, 3) @ values).unflatten(2, weights.shape[2:4])
+
+
+SOFTMAX, WEIGHTED_SUM = Softmax(), WeightedSum()

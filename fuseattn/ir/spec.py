@@ -9,6 +9,7 @@ from .dtypes import DType
 from .expr import Expr, walk
 from .primitives import Stage
 from .verify import is_well_typed
+from .weights import has_softmax
 
 MAX_NODES = 200
 MAX_HEAD_SIZE = 256
@@ -63,6 +64,11 @@ class Spec:
     @property
     def roots(self) -> tuple[Expr, ...]:
         return self.score, self.output, *self.row_outputs, *filter(None, (*self.operands, self.dropout_mask))
+
+    @functools.cached_property
+    def has_softmax(self) -> bool:
+        """If not, the score gives the weights themselves: see `weights.py`."""
+        return has_softmax(self.score)
 
     @functools.cached_property
     def loads(self) -> frozenset[tuple[int, int]]:

@@ -21,6 +21,7 @@ BoundsRule = Callable[..., Interval | None]
 Build = Callable[..., Any]  # makes an expression from an operation's name and its arguments
 DerivativeRule = Callable[..., tuple[Any, ...]]  # (build, result, *arguments) -> the partial derivative by each
 STOP_GRADIENT = "stop_gradient"
+WEIGHT = "weight"  # marks a score as the weight itself: see `weights.py`
 # Maxima and minima that differ only in their gradient, by the fraction of it that the first argument gets at a tie.
 LARGER = {0.5: "maximum", 1.0: "clamp_min", 0.0: "saturate_min"}
 SMALLER = {0.5: "minimum", 1.0: "clamp_max", 0.0: "saturate_max"}
@@ -231,6 +232,7 @@ _ROWS = [
     Op("where", "bnn", lambda c, a, b: a if c else b, torch.where),
     Op("cast", "n", lambda x: x, lambda x: x, derivatives=lambda *_: (1,)),
     Op(STOP_GRADIENT, "f", lambda x: x, torch.detach),
+    Op(WEIGHT, "f", lambda x: x, lambda x: x, _within(-math.inf, math.inf), derivatives=lambda *_: (1,)),
     Op("pow", "ff", math.pow, torch.pow, _within(-math.inf, math.inf), costly=True,
        derivatives=_power_derivatives, makes_nan=_below(0), inexact=True),
     Op("exp2", "f", lambda x: 2.0**x, torch.exp2, costly=True,

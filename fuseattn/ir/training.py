@@ -27,7 +27,10 @@ def core(spec: Spec) -> Spec:
     """What the kernels compute and differentiate: a softmax, times a number for each row that takes no gradient.
 
     Its row outputs are a point near the row's maximum, which counts as a constant, and the weights' sum from there.
+    With no softmax, it is the weighted sum alone.
     """
+    if not spec.has_softmax:
+        return replace(spec, output=WEIGHTED, row_outputs=_STATISTICS)
     if output_factor(spec) is None:
         return replace(spec, row_outputs=_STATISTICS, any_shift=not needs_true_max(spec))
     return replace(spec, output=_MEAN, row_outputs=_STATISTICS)
@@ -36,6 +39,8 @@ def core(spec: Spec) -> Spec:
 @functools.lru_cache(maxsize=1024)
 def output_factor(spec: Spec) -> Expr | None:
     """What the core's result is yet to be multiplied by, as for a sink. None where it is the site's result."""
+    if not spec.has_softmax:
+        return None if spec.output is WEIGHTED else substitute(spec.output, {WEIGHTED: const(1.0)})
     powers = _powers(spec.output, may_zero=not spec.row_outputs).copy()
     is_mean = (powers.pop(WEIGHTED, 0), powers.pop(ROW_SUM, 0)) == (1, -1)
     if is_mean and all(not power or (factor.is_const and factor.number > 0) for factor, power in powers.items()):
@@ -75,7 +80,7 @@ def is_core(spec: Spec) -> bool:
 
 def needs_row_origin(spec: Spec) -> bool:
     """Whether a mask or a bias may make a score so large that one number cannot hold both a row's maximum and sum."""
-    return split_scale(spec.score) is None or split_scale(without_mask(spec.score)) is None
+    return spec.has_softmax and None in (split_scale(spec.score), split_scale(without_mask(spec.score)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -57,7 +57,7 @@ def _trainable_attention(
         row_max, row_sum = row_max + rise, row_sum * (-rise).exp()
     of_rows = _row_evaluator(row_max, row_sum, Captured(tensors, scalars))
     if factor is not None:
-        out = (out * of_rows(factor, True)).to(TORCH_DTYPES[site.dtype])
+        out = (out * of_rows(factor, site.has_softmax)).to(TORCH_DTYPES[site.dtype])
     rows = [of_rows(expr, False) for expr in site.row_outputs]
     return out, torch.cat(rows, -1) if rows else statistics.detach()[..., :0]
 

@@ -14,6 +14,8 @@ from ..options import Options
 from .absorb.caches import with_cache_loads
 from .absorb.epilogue import with_epilogue
 from .absorb.prologue import with_prologues
+from .listing.lookalikes import is_feed_forward
+from .listing.outline import Outline
 from .match.contractions import Candidate
 from .match.matcher import match
 from .match.result import Match, NoMatch
@@ -41,12 +43,13 @@ class Fuser:
         sizes: Sizes,
         splicer: Splicer,
         traffic: Traffic,
+        outline: Outline,
         options: Options,
         hardware: Hardware,
         candidates: Sequence[Candidate],
     ) -> None:
         self._trace, self._sizes, self._splicer, self._traffic = trace, sizes, splicer, traffic
-        self._options, self._hardware = options, hardware
+        self._outline, self._options, self._hardware = outline, options, hardware
         # By each second matmul:
         self._next_step = {one.second.result: then.second.result.step for one, then in itertools.pairwise(candidates)}
         self._siblings: dict[Value, list[Candidate]] = {}  # the others that read its softmax, if all can be fused
@@ -86,11 +89,13 @@ class Fuser:
         planner, siblings = self._planner(candidate), self._siblings.get(candidate.second.result, [])
         if isinstance(plain := match(candidate, self._sizes, siblings), NoMatch):
             return plain
+        if not candidate.has_softmax and any(is_feed_forward(self._outline, one) for one in plain.attentions):
+            return NoMatch.NOT_ATTENTION
         self._check_gain(plain, planner)
         # Without our kernels, torch runs its own attention best, and Inductor the elementwise work.
         has_no_kernels = self._options.is_for_inductor and not self._hardware.runs_kernels(plain.attentions[0].device)
         defers = has_no_kernels and not self._hardware.is_pretended
-        is_left_to_torch = has_no_kernels and _is_torchs(candidate) and self._suits_torch(candidate)
+        is_left_to_torch = has_no_kernels and self._suits_torch(candidate)
 
         def splice(found: Match) -> Fused:
             plans = [planner.plan(attention) for attention in found.attentions]
@@ -112,7 +117,7 @@ class Fuser:
         """Where torch has no fused kernel for a call, as with dropout on a CPU, it builds the matrix of scores."""
         matrices = self._traffic.own_kernels(candidate.normalisers)
         is_small = all(self._traffic.stored_bytes(matrix) <= _SMALL_MATRIX_BYTES for matrix in matrices)
-        return is_small and not self._options.batch_invariant
+        return (_is_torchs(candidate) or not candidate.has_softmax) and is_small and not self._options.batch_invariant
 
     def _planner(self, candidate: Candidate) -> Planner:
         return Planner(self._sizes, self._options, self._hardware, allows_tf32=not _is_torchs(candidate))

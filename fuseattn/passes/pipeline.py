@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from ..errors import warn_of_fallback
+from ..errors import logger, warn_of_fallback
 from ..options import Options
 from ..torch_private.dynamo import breaks_at_jagged_sdpa, is_compiler_signal
 from ..torch_private.tensors import is_unknown_subclass
@@ -59,7 +59,7 @@ def _rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, ha
         sizes = Sizes(trace.shape_env)
         splicer, traffic, outline = Splicer(trace, sizes), Traffic(trace, sizes), Outline(trace, sizes)
         found = list(candidates(trace, sizes))
-        fuser = Fuser(trace, sizes, splicer, traffic, options, hardware, found)
+        fuser = Fuser(trace, sizes, splicer, traffic, outline, options, hardware, found)
         run = _Rewrite(trace, sizes, fuser, traffic, outline, options, hardware, set())
     except Exception as error:
         return [_fault(error, last)]
@@ -119,7 +119,7 @@ class _Rewrite:
             judged = self._fused_or_declined(candidate)
         except Exception as error:
             judged = [_fault(error, candidate.normalisers[0].step.node)]
-        if judged is NoMatch.NO_FIRST_MATMUL:
+        if judged is NoMatch.NO_FIRST_MATMUL or (isinstance(judged, NoMatch) and not candidate.has_softmax):
             return []
         outcomes = [] if isinstance(judged, NoMatch) else judged
         self.settled.update(candidate.normalisers, [candidate.second.result] if outcomes else [])
@@ -136,7 +136,12 @@ class _Rewrite:
         try:
             return self._fused(candidate)
         except Refusal as refusal:
-            return self._declined(candidate, refusal)
+            if candidate.has_softmax:
+                return self._declined(candidate, refusal)
+            # Nothing shows that it is attention, so it is no site.
+            source = locate.source_line(candidate.normalisers[0].step.node)
+            logger.debug("the two matmuls around %s are not fused: %s", source, refusal.reason)
+            return NoMatch.NOT_ATTENTION
 
     def _fused(self, candidate: Candidate) -> list[Outcome] | NoMatch:
         nodes = [normaliser.step.node for normaliser in candidate.normalisers]

@@ -73,7 +73,7 @@ class Planner:
         dynamic_kv_len = (
             varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
         )
-        is_rounded = has_kernels and attention.trains and attention.spec.dtype.is_half
+        is_rounded = has_kernels and attention.trains and attention.spec.dtype.is_half and attention.spec.has_softmax
         choice = Choice(
             Policy(self.options.variant, self.options.autotune, invariant, dynamic_kv_len, problem.fp8),
             tile if scans else None,

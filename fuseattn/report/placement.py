@@ -16,7 +16,7 @@ def runs_as(fusion: Fusion) -> str | None:
     if dispatch.current().runs_kernels(attention.device):
         return "kernels"
     if fusion.is_left_to_torch:
-        return "sdpa"
+        return "sdpa" if attention.spec.has_softmax else "as_written"
     sizes = {fusion.problem.summed_size, fusion.problem.value_size}
     is_alike = len(sizes) == len(set(attention.dtypes)) == 1
     spec = core(attention.spec) if attention.trains else attention.spec

@@ -22,6 +22,7 @@ TRAINING_FIELDS = (
 # What runs a site on a device that has no kernels of ours.
 RUNS_AS = {
     "sdpa": "torch's own attention, left as it is",
+    "as_written": "the program's own operators",
     "torch_kernel": "torch's fused kernel, inside fuseattn's operator",
     "blocks": "torch operators in blocks, inside fuseattn's operator",
 }
@@ -30,7 +31,7 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 @dataclass(frozen=True)
 class Site:
-    """One attention: a softmax between two matmuls."""
+    """One attention: a softmax, or another function of the scores, between two matmuls."""
 
     fused: bool
     variant: str | None  # "prefill" or "decode"; None if declined

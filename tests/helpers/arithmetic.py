@@ -186,7 +186,7 @@ for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "r
 for name in ("sigmoid", "tanh", "atan", "sin", "cos"):
     add_inexact(name, getattr(torch, name), "f h")
 add_inexact("erf", torch.erf, "f l")  # for 16 bits, a CPU has a coarser formula
-for function in (F.silu, F.softplus, F.logsigmoid):
+for function in (F.elu, F.selu, F.silu, F.softplus, F.logsigmoid):
     add_inexact(function.__name__, function, "f b")
 for exponent in (0, 3, -2, 0.5, -0.5, 0.3):
     add_inexact(f"power {exponent}", called(torch.pow, exponent), REALS)

@@ -6,7 +6,7 @@ import torch
 
 from support import positions, scores
 
-FORMS, ABSORBED, LEARNED = {}, {}, {}
+FORMS, ABSORBED, LEARNED, NO_SOFTMAX = {}, {}, {}, {}
 
 
 def form(make):
@@ -326,3 +326,48 @@ def residual_after_the_merge(q, k):
 
     width = q.shape[1] * q.shape[3]
     return program, (torch.randn(len(q), q.shape[2], width).to(q), torch.rand(width).to(q))
+
+
+def no_softmax(make):
+    NO_SOFTMAX[make.__name__] = make
+    return make
+
+
+def weighted(weigh):
+    def program(q, k, v, *extras):
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        return weigh(scores(q, k), *positions(q, k), *extras).to(v.dtype) @ v
+
+    return program
+
+
+@no_softmax
+def sigmoid(q, k):
+    return weighted(lambda s, i, j: (s - 4).sigmoid()), ()
+
+
+@no_softmax
+def padded_silu(q, k):
+    def weigh(s, i, j, valid):
+        return torch.nn.functional.silu(s) / 32 * ((j <= i) & valid[:, None, None])
+
+    return weighted(weigh), (left_padding(q, k),)
+
+
+@no_softmax
+def decay(q, k):
+    def weigh(s, i, j, rate):
+        return s * torch.where(j <= i, (-rate.float() * (i - j).clamp(min=0)).exp(), 0)
+
+    return weighted(weigh), (torch.linspace(0.01, 0.3, q.shape[1]).view(-1, 1, 1).to(q),)
+
+
+@no_softmax
+def normalised_squares(q, k):
+    """Some weights are dropped after the division. In float16 it does not fuse."""
+
+    def weigh(s, i, j):
+        w = s.square() * (i - j < 300)
+        return w / (w.sum(-1, keepdim=True) + 1) * ((i + 3 * j) % 7 > 0)
+
+    return weighted(weigh), ()

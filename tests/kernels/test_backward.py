@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dispatchers import forcing_backward
-from forms import FORMS, LEARNED
+from forms import FORMS, LEARNED, NO_SOFTMAX
 from fuseattn.kernels.backward import learned_plan, schedule_plan
 from fuseattn.kernels.devices import INTERPRETING
 from support import Recording, assert_trains, gradients, qkv
@@ -35,7 +35,7 @@ def operands(dtype=torch.float16, **sizes):
 
 
 def check(kernel, form, q, k, v, frozen=(), **changes):
-    attend, extras = ALL[form](q, k)
+    attend, extras = (ALL | NO_SOFTMAX)[form](q, k)
 
     def program(*args):
         return attend(*(x.detach() if n in frozen else x for n, x in enumerate(args)))
@@ -52,6 +52,12 @@ def check(kernel, form, q, k, v, frozen=(), **changes):
 @pytest.mark.parametrize("form", ALL)
 def test_masks_and_scores(kernel, form):
     check(kernel, form, *operands(**LEAST_SIZES.get(form, {}) if INTERPRETING else {}))
+
+
+@each_kernel
+@pytest.mark.parametrize("form", NO_SOFTMAX)
+def test_no_softmax(kernel, form):
+    check(kernel, form, *operands(torch.bfloat16 if form == "normalised_squares" else torch.float16))
 
 
 @on_hopper

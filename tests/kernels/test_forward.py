@@ -5,7 +5,7 @@ import torch
 
 import support
 from dispatchers import forcing, of
-from forms import ABSORBED, FORMS
+from forms import ABSORBED, FORMS, NO_SOFTMAX
 from fuseattn.ir.spec import Spec
 from fuseattn.kernels.devices import INTERPRETING
 from fuseattn.passes import planning
@@ -38,7 +38,7 @@ def skip_unsplit_in_the_interpreter(kernel):
 
 
 def check(kernel, form, q, k, v):
-    program, extras = (FORMS | ABSORBED)[form](q, k)
+    program, extras = (FORMS | ABSORBED | NO_SOFTMAX)[form](q, k)
     with forcing(KERNELS[kernel]) as launched:
         backend = assert_fuses(program, q, k, v, *extras)
         if not INTERPRETING:  # the second call reuses the prepared launch
@@ -158,3 +158,10 @@ def test_a_launch_that_was_prepared_at_a_single_key(form, dispatcher):
     for keys in (1, 2, 17, 300):
         args = arguments(1, keys)
         assert_like_eager(fused(*args), FORMS[form](*args[:2])[0], args)
+
+
+@each_kernel
+@pytest.mark.parametrize("form", NO_SOFTMAX)
+def test_no_softmax(kernel, form):
+    skip_unsplit_in_the_interpreter(kernel)
+    check(kernel, form, *operands(kernel, torch.bfloat16 if form == "normalised_squares" else torch.float16))

@@ -169,7 +169,7 @@ def test_tied_maxima_share_their_gradient():
 
 FUNCTIONS = {
     **{name: getattr(torch, name) for name in ("exp", "exp2", "expm1", "tanh", "sigmoid", "erf", "atan", "sin", "cos")},
-    **{name: getattr(F, name) for name in ("relu", "leaky_relu", "silu", "softplus", "logsigmoid", "hardtanh")},
+    **{name: getattr(F, name) for name in ("relu", "elu", "leaky_relu", "silu", "softplus", "logsigmoid", "hardtanh")},
     **{
         name: lambda x, name=name: getattr(torch, name)(x.abs() + 0.5)
         for name in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal")

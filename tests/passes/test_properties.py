@@ -130,6 +130,15 @@ def test_attention_fuses(plan):
 
 
 @quick
+@given(attentions(), st.sampled_from([torch.sigmoid, lambda s: s.relu().square(), lambda s: s.clamp(-9, 9) / 3]))
+def test_weights_with_no_softmax_are_never_wrong(plan, function):
+    """Sites with as few keys as features are left alone."""
+    plan["shapes"][1:] = [(*shape[:2], 3 * shape[2], shape[3]) for shape in plan["shapes"][1:]]
+    backend = run_fused(*realise(plan, lambda s, _: function(s)))
+    assert len(backend.calls("attention")) == len(backend.sites)
+
+
+@quick
 @given(attentions(square=True), names(NEAR_MISSES))
 def test_a_near_miss_is_never_wrong(plan, miss):
     backend = run_fused(*realise(plan, NEAR_MISSES[miss]))

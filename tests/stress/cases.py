@@ -10,7 +10,7 @@ import torch
 
 from caches import CACHES, in_pages, latent, over_cache
 from dispatchers import forcing, forcing_backward, of
-from forms import ABSORBED, FORMS, LEARNED
+from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX
 from fuseattn.passes import planning
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -64,7 +64,7 @@ class Case:
         if self.form in CACHES:
             read, stored = CACHES[self.form](k, v)
             return over_cache(read), (q, lengths, *stored)
-        program, extras = (FORMS | LEARNED | ABSORBED)[self.form](q, k)
+        program, extras = (FORMS | LEARNED | ABSORBED | NO_SOFTMAX)[self.form](q, k)
         return program, (q, k, v, *extras)
 
     @contextlib.contextmanager
@@ -260,6 +260,17 @@ GROUPS = {
         dtype=_HALVES,
         data=("normal", "sink", "huge"),
     ),
+    "no softmax": [
+        *_crossed(
+            Case("hopper", "", backward="hopper", learns=True),
+            form=[*NO_SOFTMAX],
+            sizes=_alike(64, 128, 256, 128),
+            lengths=_RAGGED,
+            layout=_ALIGNED,
+        ),
+        Case("split", "normalised_squares", (3, 16, 4), (3, 9001)),
+        Case("portable", "padded_silu", (2, 16, 8), sizes=(64, 64), dtype=F32, backward="portable"),
+    ],
     "deterministic": _crossed(
         Case("hopper", "", backward="hopper", deterministic=True), form=("causal", "dense"), sizes=_alike(64, 256)
     ),

@@ -32,13 +32,14 @@ _UNMOVED = _Response({}, {})
 
 @functools.lru_cache(maxsize=1024)
 def needs_true_max(spec: Spec) -> bool:
-    return not spec.any_shift and _moves(spec, for_gradients=False)
+    """With no softmax, it must stay at zero."""
+    return not spec.has_softmax or (not spec.any_shift and _moves(spec, for_gradients=False))
 
 
 @functools.lru_cache(maxsize=1024)
 def differentiates_max(spec: Spec) -> bool:
     """Whether a gradient flows through `row_max` without cancelling, as when the maximum itself is returned."""
-    return _moves(spec, for_gradients=True)
+    return spec.has_softmax and _moves(spec, for_gradients=True)
 
 
 def _moves(spec: Spec, for_gradients: bool) -> bool:

@@ -117,7 +117,7 @@ def prepare_rows(run: BackwardPass, source: Source[BackwardFacts], width: int, z
         width,
         forward.precision,
     )
-    if run.site.setting.half:
+    if run.site.setting.half and forward.spec.has_softmax:
         _recompute_delta(run)
 
 

@@ -98,6 +98,57 @@ def _store_vectors(pointers: tl.tensor, vectors: tl.tuple, stride: tl.tensor, si
 
 
 @triton.jit
+def _sum_gradient(d_sum: tl.tuple, at: Head, query: tl.tensor, captured: tl.tuple) -> tl.tensor:
+    gradient = 0.0
+    if d_sum is not None:
+        gradient = tl.load(rows_of(Operand(*d_sum), at, query, query * 0), query < captured[Q_LEN], 0.0)
+    return gradient
+
+
+@triton.jit
+def _of_softmax(
+    out: Operand,
+    d_out: Operand,
+    row_out: Operand,
+    d_sum: tl.tuple,
+    at: Head,
+    query: tl.tensor,
+    captured: tl.tuple,
+    site: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> RowStats:
+    exists = query < captured[Q_LEN]
+    feature = tl.arange(0, WIDTH)[None, :]
+    inside = exists[:, None] & (feature < captured[V_DIM])
+    result = tl.load(rows_of(out, at, query[:, None], feature), inside, 0.0).to(tl.float32)
+    if site.residual_shift:
+        word = tl.arange(0, WIDTH // 4)[None, :]
+        places, is_stored = residual_places(rows_of(row_out, at, query, query * 0)[:, None], word, captured[V_DIM])
+        result = with_residual(result, tl.load(places, exists[:, None] & is_stored, 0.0), site.residual_shift)
+    d_out_tile = as_multiplied(tl.load(rows_of(d_out, at, query[:, None], feature), inside, 0.0), PRECISION)
+    row_max, row_sum = load_max_and_sum(row_out, at, query, exists)
+    factor = site.row_factor(row_max, row_sum, at, query, captured)
+    delta = tl.sum(result * d_out_tile.to(tl.float32), 1) / (row_sum * factor)
+    if d_sum is not None:
+        delta -= _sum_gradient(d_sum, at, query, captured) / factor
+    origin = row_max
+    if site.unmasked_scale is not None:
+        origin = tl.where(tl.abs(row_max) > HUGE, row_max, 0.0)
+    lse = (row_max - origin) * LOG2_E - tl.log2(factor)
+    if site.half:  # the forward pass rounded this product, and the sum holds that error
+        lse -= tl.where(tl.abs(origin) < 2.0**24, tl.fma(origin, LOG2_E, -(origin * LOG2_E)), 0.0)
+    # A row with no weight in the result gets P = 0. A row of NaN gets P = inf, which unlike NaN leaves its
+    # masked keys at zero.
+    idle, broken = (row_sum == 0) | (factor == 0), row_sum != row_sum
+    return RowStats(
+        tl.where(idle | broken, 0.0, delta),
+        tl.where(idle, float("inf"), tl.where(broken, LOWEST, lse)),
+        tl.where(idle | broken, 0.0, origin),
+    )
+
+
+@triton.jit
 def fuseattn_backward_row_stats(
     out: tl.tuple,
     d_out: tl.tuple,
@@ -121,33 +172,15 @@ def fuseattn_backward_row_stats(
     owner = block // (padded // ROWS)
     at = head_of(owner, grid.heads, grid.groups)
     query = block % (padded // ROWS) * ROWS + tl.arange(0, ROWS)
-    exists = query < captured[Q_LEN]
-    feature = tl.arange(0, WIDTH)[None, :]
-    inside = exists[:, None] & (feature < captured[V_DIM])
-    result = tl.load(rows_of(out, at, query[:, None], feature), inside, 0.0).to(tl.float32)
-    if site.residual_shift:
-        word = tl.arange(0, WIDTH // 4)[None, :]
-        places, is_stored = residual_places(rows_of(row_out, at, query, query * 0)[:, None], word, captured[V_DIM])
-        result = with_residual(result, tl.load(places, exists[:, None] & is_stored, 0.0), site.residual_shift)
-    d_out_tile = as_multiplied(tl.load(rows_of(d_out, at, query[:, None], feature), inside, 0.0), PRECISION)
-    row_max, row_sum = load_max_and_sum(row_out, at, query, exists)
-    factor = site.row_factor(row_max, row_sum, at, query, captured)
-    delta = tl.sum(result * d_out_tile.to(tl.float32), 1) / (row_sum * factor)
-    if d_sum is not None:
-        delta -= tl.load(rows_of(Operand(*d_sum), at, query, query * 0), exists, 0.0) / factor
-    origin = row_max
-    if site.unmasked_scale is not None:
-        origin = tl.where(tl.abs(row_max) > HUGE, row_max, 0.0)
-    lse = (row_max - origin) * LOG2_E - tl.log2(factor)
-    if site.half:  # the forward pass rounded this product, and the sum holds that error
-        lse -= tl.where(tl.abs(origin) < 2.0**24, tl.fma(origin, LOG2_E, -(origin * LOG2_E)), 0.0)
-    # A row with no weight in the result gets P = 0. A row of NaN gets P = inf, which unlike NaN leaves its
-    # masked keys at zero.
-    idle, broken = (row_sum == 0) | (factor == 0), row_sum != row_sum
+    if site.has_softmax:
+        stats = _of_softmax(out, d_out, row_out, d_sum, at, query, captured, site, WIDTH, PRECISION)
+    else:
+        zeros = tl.zeros([ROWS], tl.float32)
+        stats = RowStats(zeros - _sum_gradient(d_sum, at, query, captured), zeros, zeros)
     pointers = row_stats + first_word(at, grid) + query
-    tl.store(pointers, tl.where(idle | broken, 0.0, delta))
-    tl.store(pointers + padded, tl.where(idle, float("inf"), tl.where(broken, LOWEST, lse)))
-    tl.store(pointers + (grid.stats - 1) * padded, tl.where(idle | broken, 0.0, origin))
+    tl.store(pointers, stats.delta)
+    tl.store(pointers + padded, stats.lse)
+    tl.store(pointers + (grid.stats - 1) * padded, stats.origin)
     if site.query_vector_count:
         _store_vectors(pointers, site.query_vectors(at, query, captured), padded, site)
     if zeroed is not None:

@@ -6,6 +6,8 @@
 
 So dS stands for the gradient of the dot products, or of a learned load. The constant part of score' is `site.factor`,
 which a kernel applies to its sums at the end. With dropout, P is masked where it meets dP and dO.
+
+With no softmax, P = S and dS = (dP - delta) * score', where -delta is the gradient of the row's sum.
 """
 
 from typing import NamedTuple
@@ -29,6 +31,18 @@ class Indices(NamedTuple):
 
 
 @triton.jit
+def _exponents(scores: tl.tensor, stats: RowStats, site: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    scale: tl.constexpr = site.masked_scale if MASKED else site.unmasked_scale
+    if scale is None:
+        exponents = (scores - stats.origin) * LOG2_E - stats.lse
+    elif MASKED:
+        exponents = tl.fma(scores, scale, -stats.origin) * LOG2_E - stats.lse
+    else:  # one multiply-add, which leaves no room for an origin
+        exponents = scores * (scale * LOG2_E) - stats.lse
+    return exponents
+
+
+@triton.jit
 def recompute_weights(
     tile: ScoreInputs,
     stats: RowStats,
@@ -44,16 +58,15 @@ def recompute_weights(
         scores, derivative = site.masked(tile, at, query, key, captured)
     else:
         scores, derivative = site.unmasked(tile, at, query, key, captured)
-    scale: tl.constexpr = site.masked_scale if MASKED else site.unmasked_scale
-    if scale is None:
-        exponents = (scores - stats.origin) * LOG2_E - stats.lse
-    elif MASKED:
-        exponents = tl.fma(scores, scale, -stats.origin) * LOG2_E - stats.lse
-    else:  # one multiply-add, which leaves no room for an origin
-        exponents = scores * (scale * LOG2_E) - stats.lse
-    if MASKED and BOUNDS_CHECK:
-        exponents = select((query < captured[Q_LEN]) & (key < captured[KV_LEN]), exponents, float("-inf"))
-    return tl.exp2(exponents), derivative
+    exists = (query < captured[Q_LEN]) & (key < captured[KV_LEN])
+    if site.has_softmax:
+        exponents = _exponents(scores, stats, site, MASKED)
+        weights = tl.exp2(select(exists, exponents, float("-inf")) if MASKED and BOUNDS_CHECK else exponents)
+    elif MASKED and BOUNDS_CHECK:
+        weights, derivative = select(exists, scores, 0.0), tl.where(exists, derivative, 0.0)
+    else:
+        weights = scores
+    return weights, derivative
 
 
 @triton.jit
@@ -74,10 +87,13 @@ def score_gradients(
     if site.has_dropout:
         dropout_mask = site.dropout_mask(tile, indices.at, indices.query, indices.key, captured)
         after_dropout = select(dropout_mask, weights, 0.0)
+    if not site.has_softmax:
+        d_scores = ((select(dropout_mask, d_weights, 0.0) if site.has_dropout else d_weights) - delta) * derivative
+    elif site.has_dropout:
         d_scores = after_dropout * d_weights - weights * delta
     else:
         d_scores = weights * (d_weights - delta)
-    if site.masked_derivative_varies if MASKED else site.unmasked_derivative_varies:
+    if site.has_softmax and (site.masked_derivative_varies if MASKED else site.unmasked_derivative_varies):
         d_scores *= derivative
         if MASKED and BOUNDS_CHECK:  # past the end, a derivative may be infinite
             d_scores = tl.where(weights == 0, 0.0, d_scores)

@@ -59,6 +59,7 @@ class ForwardFacts:
     """
 
     half: bool  # whether the operands have 16 bits, which allows approximations
+    has_softmax: bool  # if not, `masked` and `unmasked` give the weights themselves
     masked_scale: float | None  # a positive factor that `masked` leaves to the softmax, or None if it gives the score
     unmasked_scale: float | None
     has_dropout: bool
@@ -101,6 +102,7 @@ class BackwardFacts:
     """
 
     half: bool
+    has_softmax: bool
     factor: float  # the constant part of the derivative, which a kernel applies once, at the end
     masked_scale: float | None  # as in `ForwardFacts`
     unmasked_scale: float | None

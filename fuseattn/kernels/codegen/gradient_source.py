@@ -14,6 +14,7 @@ from ...ir.expr import SCORE, Expr, const, walk
 from ...ir.residual import residual_shift
 from ...ir.spec import Spec
 from ...ir.training import needs_row_origin, row_factor
+from ...ir.weights import as_computed
 from ..backward.row_layout import query_vectors
 from .contract import BackwardFacts, Source
 from .printer import Printer
@@ -25,21 +26,20 @@ _MAX_KEY_VECTORS = 4
 @functools.lru_cache(maxsize=1024)
 def gradient_source(spec: Spec, setting: Setting, source: Expr = SCORE) -> Source[BackwardFacts]:
     """`masked` and `unmasked` give the scores, and their derivative by the source apart from a constant `factor`."""
-    exprs = {"masked": spec.score, "unmasked": without_mask(spec.score)}
+    exprs = {"masked": as_computed(spec.score), "unmasked": as_computed(without_mask(spec.score))}
     derivatives = {name: derivative(expr, source) for name, expr in exprs.items()}
     facts: dict[str, Any] = {
         "factor": derivatives["masked"].factor,
         "half": setting.half,
+        "has_softmax": spec.has_softmax,
         "has_dropout": spec.dropout_mask is not None,
     }
     given, functions = _vectors(spec, setting, facts)
     if {"query", "key"} <= source.reads:  # the kernel loads its tile once
         printer = Printer(setting.signature, in_range=["query", "key"] * (not setting.needs_bounds_check))
-        functions.append(
-            printer.function("source", "at, query, key", printer.name(_as_computed(source, spec, setting)))
-        )
-        given[_as_computed(source, spec, setting)] = "tile.source"
-    scales = setting.half and split_scale(exprs["unmasked"]) is not None
+        functions.append(printer.function("source", "at, query, key", printer.name(_as_printed(source, spec, setting))))
+        given[_as_printed(source, spec, setting)] = "tile.source"
+    scales = setting.half and spec.has_softmax and split_scale(exprs["unmasked"]) is not None
     for name, expr in exprs.items():
         body, facts[f"{name}_scale"] = (scales and split_scale(expr)) or (expr, None)
         varying = derivatives[name].over(facts["factor"] or 1.0)
@@ -51,7 +51,7 @@ def gradient_source(spec: Spec, setting: Setting, source: Expr = SCORE) -> Sourc
         facts[f"{name}_is_light"] = not (extra_tiles or (name == "masked" and setting.needs_bounds_check))
         in_range = ["query", "key"] * (name == "unmasked" or not setting.needs_bounds_check)
         printer = Printer(setting.signature, setting.half, given, in_range)
-        scores, by_source = (printer.name(_as_computed(part, spec, setting)) for part in (body, varying))
+        scores, by_source = (printer.name(_as_printed(part, spec, setting)) for part in (body, varying))
         if "score" not in body.reads:
             scores = f"tl.where(tile.dots == tile.dots, {scores}, {scores})"
         functions.append(printer.function(name, "tile, at, query, key", f"{scores}, {by_source}"))
@@ -69,14 +69,14 @@ def gradient_source(spec: Spec, setting: Setting, source: Expr = SCORE) -> Sourc
     return Source("\n\n".join(functions), BackwardFacts(**facts))
 
 
-def _as_computed(expr: Expr, spec: Spec, setting: Setting) -> Expr:
+def _as_printed(expr: Expr, spec: Spec, setting: Setting) -> Expr:
     expr = with_distance_table(expr, distance_function(spec.score), len(setting.signature.ranks) - 1)
     return separate_distances(expr) if setting.half else expr
 
 
 def _vectors(spec: Spec, setting: Setting, facts: dict[str, Any]) -> tuple[dict[Expr, str], list[str]]:
     """The text of what the Hopper kernel fetches itself, and the functions with which it does so."""
-    roots = [_as_computed(root, spec, setting) for root in (spec.score, spec.dropout_mask) if root is not None]
+    roots = [_as_printed(root, spec, setting) for root in (spec.score, spec.dropout_mask) if root is not None]
     of_keys = [vector for vector in key_vectors(*roots) if "group" not in vector.reads][:_MAX_KEY_VECTORS]
     vectors = {"key": of_keys, "query": query_vectors(spec)} if setting.hopper else {"key": [], "query": []}
     given = {x: f"tile.{axis}_vectors[{n}]" for axis, some in vectors.items() for n, x in enumerate(some)}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir.table import LARGER, SMALLER, STOP_GRADIENT
+from ...ir.table import LARGER, SMALLER, STOP_GRADIENT, WEIGHT
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ OP_TEXT = {
     "bitwise_xor": OpText("{0} ^ {1}"),
     "where": OpText("tl.where({0}, {1}, {2})"),
     "cast": OpText("{0}"),
-    STOP_GRADIENT: OpText("{0}"),
+    **dict.fromkeys((STOP_GRADIENT, WEIGHT), OpText("{0}")),
     "pow": OpText("math.pow({0}, {1})"),
     "exp": OpText("math.exp({0})", approximate="tl.exp({0})"),
     "exp2": OpText("math.exp2({0})", approximate="tl.exp2({0})", exact="helpers.exp2({0})"),

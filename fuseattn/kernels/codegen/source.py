@@ -26,6 +26,7 @@ from ...ir.expr import TRUE, Expr, const, index, joined_by, walk
 from ...ir.residual import residual_shift
 from ...ir.spec import Spec
 from ...ir.training import is_core
+from ...ir.weights import as_computed
 from .captured import Signature
 from .contract import ForwardFacts, OperandFacts, ScheduleFacts, Source
 from .printer import Printer, held_type
@@ -67,11 +68,12 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
     signature, half, staged = setting.signature, setting.half, setting.staged
     bodies, facts = {}, dict[str, Any]()
     for name, expr in (("masked", spec.score), ("unmasked", without_mask(spec.score))):
-        body, facts[f"{name}_scale"] = (half and split_scale(expr)) or (expr, None)
+        body, facts[f"{name}_scale"] = (half and spec.has_softmax and split_scale(expr)) or (expr, None)
         body = with_distance_table(body, distance_function(spec.score), len(signature.ranks) - 1)
         bodies[name] = separate_distances(body) if half else body
     if setting.needs_bounds_check:
         bodies["masked"] = _hidden_past_the_end(bodies["masked"])
+    bodies = {name: as_computed(body) for name, body in bodies.items()}
     if setting.hopper:
         bodies["masked"] = ranges_apart(bodies["masked"])
     conditions = [] if spec.dropout_mask is None else [spec.dropout_mask]
@@ -107,6 +109,7 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
         "unmasked_reads_vectors": any(vector in unmasked for vector in vectors),
         "unmasked_reads_staged": staged in walk(bodies["unmasked"]),
         "half": half,
+        "has_softmax": spec.has_softmax,
     }
     return _Part("\n\n".join(functions), facts)
 

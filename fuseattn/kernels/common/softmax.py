@@ -19,6 +19,8 @@ The maximum and the sum stay apart, since beside a mask of `finfo.min` a log-sum
 The attention is `weighted / row_sum`. Any other `row_max` than the true one gives the same quotient, as long as nothing
 overflows. The Hopper prefill kernels make use of that, and spread a step over their pipeline, so they call its parts
 `weigh`, `weights_below` and `decay_between`.
+
+A site with no softmax gives P itself. Its maximum stays at zero and its decay at one, and the compiler removes both.
 """
 
 from typing import NamedTuple
@@ -70,8 +72,13 @@ def weights_below(scores: tl.tensor, row_max: tl.tensor, site: tl.constexpr, MAS
 def weigh(scores: tl.tensor, row_max: tl.tensor, site: tl.constexpr, MASKED: tl.constexpr) -> tl.tuple:
     """Returns P, the decay and the new maximum."""
     scale: tl.constexpr = site.masked_scale if MASKED else site.unmasked_scale
-    new_max = tl.maximum(row_max, tl.max(scores, 1) if scale is None else tl.max(scores, 1) * scale)
-    return weights_below(scores, new_max, site, MASKED), decay_between(row_max, new_max), new_max
+    if site.has_softmax:
+        new_max = tl.maximum(row_max, tl.max(scores, 1) if scale is None else tl.max(scores, 1) * scale)
+        weights, decay = weights_below(scores, new_max, site, MASKED), decay_between(row_max, new_max)
+    else:
+        new_max = tl.where(True, 0.0, row_max)  # zeros in its layout, which Triton and Gluon would spell differently
+        weights, decay = scores, new_max + 1.0
+    return weights, decay, new_max
 
 
 @triton.jit

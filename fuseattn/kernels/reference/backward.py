@@ -12,6 +12,7 @@ from ...ir.evaluate import evaluate
 from ...ir.expr import SCORE, Expr
 from ...ir.reduction import shifted_exp
 from ...ir.training import row_factor
+from ...ir.weights import as_computed
 from ..backward.call import Backward
 from . import fused
 from .blocks import Block, all_rows, blocks
@@ -53,7 +54,7 @@ def _add_block(call: Backward, block: Block) -> None:
 
     factor = value(row_factor(spec))
     idle = (row_sum == 0) | (factor == 0)
-    weights = (shifted_exp(block.scores, row_max) * factor).masked_fill_(idle, 0.0)
+    weights = (shifted_exp(block.scores, row_max) * factor).masked_fill_(idle, 0) if spec.has_softmax else block.scores
     dropout_mask = None if spec.dropout_mask is None else value(spec.dropout_mask)
     d_out = call.d_out[rows].float()
     if call.d_v is not None:
@@ -64,12 +65,16 @@ def _add_block(call: Backward, block: Block) -> None:
         return
     d_weights = (d_out.flatten(2, 3) @ block.v.mT).view_as(weights)
     d_weights = d_weights if dropout_mask is None else d_weights * dropout_mask
-    delta = (weights * d_weights).sum(-1, keepdim=True) / row_sum
-    delta = (delta if call.d_sum is None else delta - call.d_sum[rows]) / factor
-    d_scores = d_weights.sub_(delta.masked_fill_(idle, 0.0)).mul_(weights)
+    d_sum = 0.0 if call.d_sum is None else call.d_sum[rows]
+    if spec.has_softmax:
+        delta = ((weights * d_weights).sum(-1, keepdim=True) / row_sum - d_sum) / factor
+        d_scores = d_weights.sub_(delta.masked_fill_(idle, 0.0)).mul_(weights)
+    else:
+        d_scores = d_weights.add_(d_sum)
 
     def through(source: Expr) -> Tensor:
-        return (d_scores * value(derivative(spec.score, source).over(1.0))).masked_fill_(block.scores == -math.inf, 0.0)
+        by_source = value(derivative(as_computed(spec.score), source).over(1.0))
+        return (d_scores * by_source).masked_fill_(block.scores == -math.inf, 0.0)
 
     if call.d_q is not None or call.d_k is not None:
         d_dots = through(SCORE).flatten(2, 3)

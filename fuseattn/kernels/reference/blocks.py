@@ -15,6 +15,7 @@ from ...ir.evaluate import evaluate
 from ...ir.expr import TRUE
 from ...ir.reduction import SOFTMAX, SoftmaxState
 from ...ir.residual import FIRST_WORD, encode_residual, residual_shift
+from ...ir.weights import as_computed
 from ..call import Call
 
 _BLOCK_SCORES = {"cpu": 2**19}  # to stay in a core's cache
@@ -34,7 +35,7 @@ class Block:
     q: Tensor
     k: Tensor  # like `v`, it has no axis for the group
     v: Tensor
-    scores: Tensor
+    scores: Tensor  # or with no softmax, the weights
 
 
 def all_rows(call: Call) -> Rows:
@@ -84,9 +85,8 @@ def _block(call: Call, rows: Rows, k: Tensor, v: Tensor) -> Block:
     q, k, v = operand(call, 0, rows).float(), k[:, :, visited], v[:, :, visited]
     dots = (q.flatten(2, 3) @ k.mT).unflatten(2, q.shape[2:4])
     leaves |= {"key": along(4, visited, device), "score": dots}
-    return Block(
-        rows, visited, leaves, q, k, v, evaluate(call.spec.score, leaves, call.captured, device).expand_as(dots)
-    )
+    scores = evaluate(as_computed(call.spec.score), leaves, call.captured, device)
+    return Block(rows, visited, leaves, q, k, v, scores.expand_as(dots))
 
 
 def store_results(call: Call, rows: Rows, state: SoftmaxState) -> None:

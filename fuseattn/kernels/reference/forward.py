@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 
 from ...ir.evaluate import evaluate
-from ...ir.reduction import SOFTMAX, KeyBlock
+from ...ir.reduction import SOFTMAX, WEIGHTED_SUM, KeyBlock
 from ..call import Call
 from . import fused
 from .blocks import blocks, store_results
 
 
 def run(call: Call) -> None:
-    spec = call.spec
+    spec, reduction = call.spec, SOFTMAX if call.spec.has_softmax else WEIGHTED_SUM
     with torch.autocast(call.device.type, enabled=False):
         for block in (block for rows in fused.forward(call) for block in blocks(call, rows)):
             dropout_mask = (
@@ -20,7 +20,7 @@ def run(call: Call) -> None:
                 if spec.dropout_mask is None
                 else evaluate(spec.dropout_mask, block.leaves, call.captured, call.device)
             )
-            state = SOFTMAX.partial(KeyBlock(block.scores, block.v, dropout_mask))  # a block holds all its rows' keys
+            state = reduction.partial(KeyBlock(block.scores, block.v, dropout_mask))  # it holds all its rows' keys
             store_results(call, block.rows, state)
     if call.copy is not None:
         call.copy.copy_(call.out)

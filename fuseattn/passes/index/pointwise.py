@@ -294,6 +294,12 @@ def _scaled_softplus(op: _Operation) -> Expr:
     return where(apply("lt", float(op.named["threshold"]), scaled), op["self"], smooth)
 
 
+def _elu(op: _Operation) -> Expr:
+    alpha, scale, input_scale = (float(op.named[name]) for name in ("alpha", "scale", "input_scale"))
+    below = apply("mul", apply("expm1", apply("mul", op["self"], input_scale)), alpha * scale)
+    return where(apply("le", op["self"], 0.0), below, apply("mul", op["self"], scale))
+
+
 def _log_sigmoid(op: _Operation) -> Expr:
     if op.value.part:
         raise Unsupported
@@ -378,6 +384,7 @@ _RULES: dict[str, Callable[[_Operation], Expr]] = {
     "lerp": _lerp,
     "relu": lambda op: _limited(op, LARGER, 0.0, op["self"], op.number(0)),
     "leaky_relu": _leaky_relu,
+    "elu": _elu,
     "silu": lambda op: op.apply("mul", op["self"], apply("sigmoid", op["self"])),
     "softplus": _scaled_softplus,
     "log_sigmoid_forward": _log_sigmoid,

@@ -20,6 +20,7 @@ from .lookalikes import is_layer, is_lookalike
 from .outline import ADDED_MATMULS, CONVOLUTIONS, DISTANCES, Origin, Outline, Use, is_opaque, softmax_axis
 
 _MAY_NORMALISE = re.compile(r"softmax|softmin|\bexp_?\b|exp2|attention|varlen_attn|encoder_layer", re.IGNORECASE)
+_MATMUL = re.compile(r"matmul|einsum|\b(b?mm|baddbmm)\b")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class Unfused:
 def may_hold_attention(module: fx.GraphModule) -> bool:
     """A quick look at the names of the operators, to spare most other graphs the probe."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    calls = (node for graph in graphs for node in graph.nodes if node.op.startswith("call"))
+    calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
+    if sum(bool(_MATMUL.search(str(node.target))) for node in calls) > 1:
+        return True
     return any(node.op == "call_module" or _MAY_NORMALISE.search(str(node.target)) or _is_power(node) for node in calls)
 
 

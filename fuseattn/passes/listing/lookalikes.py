@@ -1,9 +1,11 @@
-"""Tells an attention's softmax from a router's or a classifier's. `docs/fusion.md` states the same rule."""
+"""Tells attention from a router, a classifier or an MLP. `docs/fusion.md` states the same rules."""
 
 from __future__ import annotations
 
+from ...ir.analysis.masks import find_mask
 from ..index.builder import can_follow
-from ..match.contractions import as_contraction, nearby
+from ..match.contractions import as_contraction, is_parameter, nearby
+from ..match.result import Attention
 from ..trace.values import Value
 from .outline import CONVOLUTIONS, DISTANCES, Origin, Outline, factors_of, is_opaque
 from .whole_calls import is_attention_kernel
@@ -22,6 +24,26 @@ def is_lookalike(outline: Outline, softmax: Value) -> bool:
         return False
     # One token's experts differ from one query's values only in that this graph computes them.
     return outline.count(softmax) > use.length or outline.is_computed(use.values)
+
+
+def is_feed_forward(outline: Outline, attention: Attention) -> bool:
+    """Whether weights with no softmax are an MLP's hidden layer, or the middle of a chain of narrow matmuls.
+
+    Of an MLP's two stored matrices, one has adjacent features and the other adjacent hidden units.
+    """
+    _, k, v = (operand.view for operand in attention.operands)
+    axes, example = attention.axes, attention.indexer.sizes.example
+    if is_parameter(k.value) or is_parameter(v.value):
+        return True
+    if example(axes.size("key")) <= max(example(axes.size("summed")), example(axes.size("feature"))):
+        return True
+    if (
+        "key" in find_mask(attention.spec.score).keep.reads
+        or outline.is_computed(k.value)
+        or outline.is_computed(v.value)
+    ):
+        return False
+    return len({view.strides.get(axes.key[-1]) == 1 for view in (k, v)}) > 1
 
 
 def _has_logits(outline: Outline, softmax: Value) -> bool:

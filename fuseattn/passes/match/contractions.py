@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from ..index.builder import can_follow
 from ..index.maps import ZERO, Index, Position
 from ..index.pointwise import is_pointwise
@@ -16,6 +18,7 @@ from ..trace.values import BOUNDARY, Size, Trace, Value
 _OTHER_PRODUCTS = ("addmm", "convolution", "_scaled_mm", "_grouped_mm")
 _SELECTIONS = ("topk", "sort", "index", "gather")
 _MAX_SEARCH = 2000
+_WIDEST_PLAIN_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,13 @@ def _multiplied_and_summed(total: Value) -> Contraction | None:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A contraction that has normalised weights as one operand."""
+    """A contraction that has weights as one operand: normalised ones, or a function of another contraction."""
 
     second: Contraction
     side: int  # which operand the weights are
-    normalisers: list[Value]  # the softmaxes that they come from, or the exponentials of those written out
+    # The softmaxes that they come from, or the exponentials of those written out, or else the last elementwise step.
+    normalisers: list[Value]
+    has_softmax: bool = True
     crosses_subgraphs: bool = False  # whether to follow its masks and biases into and out of subgraphs
 
     @property
@@ -85,18 +90,41 @@ class Candidate:
 
 def candidates(trace: Trace, sizes: Sizes) -> Iterator[Candidate]:
     normalised_by: dict[Value, list[Value]] = {}
+    computed_by: dict[Value, Value | None] = {}  # for what follows from a contraction, its last elementwise step if any
     for value in trace.values:
         if not value.live:
             continue
         if contraction := as_contraction(value):
-            for side, operand in enumerate(contraction.operands):
-                if operand in normalised_by:
-                    yield Candidate(contraction, side, normalised_by[operand])
-                    break
+            sides = [*enumerate(contraction.operands)]
+            found = [Candidate(contraction, n, normalised_by[x]) for n, x in sides if x in normalised_by]
+            found += [
+                Candidate(contraction, n, [last], has_softmax=False) for n, x in sides if (last := computed_by.get(x))
+            ]
+            yield from found[:1]
+            if _may_be_dot_products(contraction):
+                computed_by[value] = None
         elif value.name in SOFTMAXES or (value.name in ("exp", "exp2") and _is_normalised(value)):
             normalised_by[value] = [value]
         elif carriers := [x for x in value.inputs if x in normalised_by and _keeps_weights(value, x, sizes)]:
             normalised_by[value] = list(dict.fromkeys(found for x in carriers for found in normalised_by[x]))
+        elif sources := [x for x in value.inputs if x in computed_by and _is_elementwise(value, x, sizes)]:
+            computed_by[value] = computed_by[sources[0]] if moves_data(value) or value.name == "_to_copy" else value
+
+
+def _may_be_dot_products(contraction: Contraction) -> bool:
+    """Without a softmax to vouch for it, a matmul must be narrow, and no layer's."""
+    is_narrow = not isinstance(length := contraction.length, int) or length <= _WIDEST_PLAIN_HEAD
+    return is_narrow and not any(map(is_parameter, contraction.operands))
+
+
+def is_parameter(value: Value) -> bool:
+    while moves_data(value) or value.name == "_to_copy":
+        value = value.inputs[0]
+    return isinstance(value.fake, torch.nn.Parameter)
+
+
+def _is_elementwise(value: Value, source: Value, sizes: Sizes) -> bool:
+    return (can_follow(value) or bool(value.draws)) and _keeps_weights(value, source, sizes)
 
 
 def _is_normalised(exp: Value) -> bool:

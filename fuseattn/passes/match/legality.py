@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...ir.derivatives import takes_gradients
 from ...ir.expr import Expr
+from ...ir.weights import has_softmax
 from ..index.builder import ExprBuilder
 from ..index.maps import ZERO, Index
 from ..index.pointwise import is_pointwise
@@ -19,6 +20,7 @@ from ..trace.refusal import Refusal
 from ..trace.sizes import product
 from ..trace.values import Step, Value
 from .contractions import Candidate
+from .plain_weights import as_exponentials
 from .weights import scores_in
 
 _COPIES = ("clone", "alias", "detach")
@@ -85,6 +87,8 @@ def _build_statistic(
         expr = builder.build(value, index)
         if "key" in expr.reads or not expr.dtype.is_float:
             return None
+        if not all(map(has_softmax, scores)):
+            expr = as_exponentials(expr)
         read = scores_in(expr)
     except Refusal:
         read = frozenset()

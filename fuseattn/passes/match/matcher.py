@@ -32,6 +32,7 @@ from .contractions import Candidate, as_contraction, between, first_matmuls
 from .dots import DotFinder, Dots, elements_in
 from .epilogue import arithmetic_in, build_epilogue, layout_chain
 from .operands import Operand, find_operand
+from .plain_weights import as_exponentials
 from .result import Attention, Match, NoMatch
 from .weights import Term, factors, over_statistics, scores_in
 
@@ -135,7 +136,11 @@ class _Attempt:
         weights = self.builder.build(self.candidate.weights, self.weights_index)
         verify(Stage.INDEX, weights)
         self.weights_are_detached = weights.op == STOP_GRADIENT
-        by_term = factors(weights.args[0] if self.weights_are_detached else weights, may_drop=True)
+        weights = weights.args[0] if self.weights_are_detached else weights
+        if not self.candidate.has_softmax:
+            weights, last = as_exponentials(weights), self.candidate.normalisers[0]
+            self.builder.softmax_index = next((at for value, at in self.builder.built if value is last), ())
+        by_term = factors(weights, may_drop=True)
         scores = [term.score for term in by_term]
         operands = {term: self._operands(term, factor) for term, factor in by_term.items()}
         firsts = {matmul for found in operands.values() for matmul in found.dots.matmuls}
@@ -222,6 +227,9 @@ class _Attempt:
         spec = replace(spec, dropout_mask=term.dropout_mask and lower(term.dropout_mask), latent=bool(dots.rest))
         if operation_count(*spec.roots) > MAX_NODES:
             raise refusal.too_large()
+
+        if not spec.has_softmax and "row_sum" in output.reads and torch.float16 in self._dtypes(operands):
+            raise Refusal("its weights might overflow float16 before they are divided by their sum")
 
         checks, dtypes = tuple(dict.fromkeys(self.builder.checks)), self._dtypes(operands)
         q, k, v, *more = (replace(operand, view=sharding.operand(operand.view)) for operand in (q, k, v, *more))

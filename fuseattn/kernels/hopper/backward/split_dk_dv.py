@@ -23,7 +23,9 @@ def _share_weights(wg: Warpgroup, work: Work, step: Step, dots: gl.tensor, MASKE
     tile = tile_of(wg, work, step, dots, 0)
     weights, derivative = weights_of(wg, work, step, tile, MASKED, 0)
     shared = weights
-    if site.masked_derivative_varies if MASKED else site.unmasked_derivative_varies:
+    if not site.has_softmax:
+        shared = gl.where(True, derivative, weights)  # broadcast to the tile
+    elif site.masked_derivative_varies if MASKED else site.unmasked_derivative_varies:
         if MASKED and wg.tiles.needs_bounds_check:  # past the end, a derivative may be infinite
             shared = gl.where(weights == 0, 0.0, weights * derivative)
         else:
@@ -45,8 +47,8 @@ def _share_d_scores(wg: Warpgroup, work: Work, step: Step, d_weights: gl.tensor)
     delta = row_stat(wg, step, DELTA_WORD, d_weights, 0)
     buffer = wg.exchange.buffers.index(step.counts.queries & 1)
     wg.exchange.await_turn(step.counts.queries, 1)
-    weights = widened(buffer.load(d_weights.type.layout)).to(gl.float32)
-    _, d_scores = gradients_of(wg, tile, weights, 1.0, d_weights, delta, False)
+    shared = widened(buffer.load(d_weights.type.layout)).to(gl.float32)
+    _, d_scores = gradients_of(wg, tile, shared, 1.0 if wg.site.has_softmax else shared, d_weights, delta, False)
     d_scores = d_scores.to(buffer.dtype)
     if wg.tiles.computes_d_q:
         buffer.store(d_scores)
