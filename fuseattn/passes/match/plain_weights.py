@@ -6,6 +6,7 @@ import math
 
 from ...ir.build import all_of, apply, negate, rebuild, substitute, where
 from ...ir.derivatives import stop_gradient_at_leaves
+from ...ir.dtypes import Interval
 from ...ir.expr import TRUE, Expr, const, find, node, walk
 from ...ir.primitives import MatchOp
 from ...ir.recursion import recursive
@@ -49,7 +50,7 @@ def _may_be_mask(choice: Expr) -> bool:
 
 def _is_zero(weights: Expr) -> bool:
     """For ordinary numbers. Zero times an infinite constant is NaN in eager, and so must stay."""
-    bounds = {}
+    bounds: dict[Expr, Interval] = {}
     for expr in walk(weights):
         if expr.op in OPS and expr.dtype.is_float:
             given = [bounds[arg] for arg in expr.args]
