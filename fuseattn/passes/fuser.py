@@ -18,11 +18,12 @@ from .listing.lookalikes import is_feed_forward
 from .listing.outline import Outline
 from .match.contractions import Candidate
 from .match.matcher import match
+from .match.parts import check_whole, may_be_joined
 from .match.result import Match, NoMatch
 from .planning import Hardware, Planner
-from .rewrite.splice import Choice, Splicer
+from .rewrite.splice import Choice, Site, Splicer
 from .trace import locate
-from .trace.refusal import Refusal
+from .trace.refusal import Refusal, other_columns
 from .trace.sizes import Sizes
 from .trace.values import Trace, Value
 from .traffic.traffic import Traffic
@@ -53,6 +54,7 @@ class Fuser:
         # By each second matmul:
         self._next_step = {one.second.result: then.second.result.step for one, then in itertools.pairwise(candidates)}
         self._siblings: dict[Value, list[Candidate]] = {}  # the others that read its softmax, if all can be fused
+        self._parts: dict[Value, list[Candidate]] = {}  # all that read its softmax, if each takes other keys
         self._no_gain: dict[Value, Refusal] = {}
         groups: dict[tuple[Value, ...], list[Candidate]] = {}
         for candidate in candidates:
@@ -60,6 +62,10 @@ class Fuser:
         for group in (group for group in groups.values() if len(group) > 1):
             with contextlib.suppress(Exception):  # each site meets the same refusal or fault again, and reports it
                 self._join(group)
+            if may_be_joined(group[0].normalisers) and group[0].second.result not in self._siblings:
+                with contextlib.suppress(Refusal):
+                    self._as_parts(group)
+                    self._parts |= {candidate.second.result: group for candidate in group}
 
     def _join(self, group: list[Candidate]) -> None:
         """If one reader is left to Inductor, the weights are in memory anyway, and fusing another gains nothing."""
@@ -75,7 +81,28 @@ class Fuser:
         if self._no_gain.keys().isdisjoint(others):
             self._siblings |= others
 
-    def fused(self, candidate: Candidate) -> Fused | NoMatch:
+    def _as_parts(self, group: list[Candidate]) -> list[Match]:
+        found = [match(replace(one, is_part=True), self._sizes, [x for x in group if x is not one]) for one in group]
+        matches = [one for one in found if isinstance(one, Match)]
+        if len(matches) < len(group) or len({one.trains for one in matches}) > 1:
+            raise other_columns(group[0].normalisers[0])
+        check_whole([attention.part for one in matches for attention in one.attentions if attention.part], self._sizes)
+        return matches
+
+    def fused(self, candidate: Candidate) -> list[Fused] | NoMatch:
+        """The parts of one softmax are all fused with the last of them."""
+        if not (group := self._parts.get(candidate.second.result)):
+            return found if isinstance(found := self._fused_alone(candidate), NoMatch) else [found]
+        if candidate is not group[-1]:
+            return []
+        planner, matches = self._planner(candidate), self._as_parts(group)
+        for found in matches:
+            self._check_gain(found, planner)
+        parts = [Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch=False) for found in matches]
+        self._splicer.splice(*map(_site_of, parts))
+        return parts
+
+    def _fused_alone(self, candidate: Candidate) -> Fused | NoMatch:
         """With a mask from another graph followed to its sources, or failing that loaded as it arrives."""
         if refusal := self._no_gain.get(candidate.second.result):
             raise refusal
@@ -98,10 +125,10 @@ class Fuser:
         is_left_to_torch = has_no_kernels and self._suits_torch(candidate)
 
         def splice(found: Match) -> Fused:
-            plans = [planner.plan(attention) for attention in found.attentions]
+            fused = Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch)
             if not (defers and is_left_to_torch):
-                self._splicer.splice(found, [choice for choice, _, _ in plans])
-            return Fused(found, plans, is_left_to_torch)
+                self._splicer.splice(_site_of(fused))
+            return fused
 
         # The backward pass reads the operands and the result as the matmuls see them, and so does sharding.
         if not (defers or plain.trains or plain.attentions[0].sharding.mesh is not None):
@@ -140,6 +167,10 @@ class Fuser:
         )
         pays = in_place is longer or planner.reads_in_place(in_place.attentions[0], longer.attentions[0])
         return in_place if pays else longer
+
+
+def _site_of(fused: Fused) -> Site:
+    return Site(fused.match, [choice for choice, _, _ in fused.plans])
 
 
 def _is_torchs(candidate: Candidate) -> bool:

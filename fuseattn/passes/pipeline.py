@@ -15,7 +15,7 @@ from ..options import Options
 from ..torch_private.dynamo import breaks_at_jagged_sdpa, is_compiler_signal
 from ..torch_private.tensors import is_unknown_subclass
 from .findings import Declined, Fusion, Location, Outcome, Savings
-from .fuser import Fuser
+from .fuser import Fused, Fuser
 from .listing import causes as listing
 from .listing import jagged
 from .listing.causes import Unfused
@@ -154,8 +154,12 @@ class _Rewrite:
         legality.check_plain_step(candidate.second.result.step)  # or a tangent would pass for a use of the weights
         if isinstance(spliced := self.fuser.fused(candidate), NoMatch):
             return spliced
+        return [outcome for fused in spliced for outcome in self._fusions(fused, nodes, spliced[-1].match.result.value)]
+
+    def _fusions(self, spliced: Fused, nodes: Sequence[fx.Node], last: Value) -> list[Outcome]:
+        """`nodes` are those of its softmaxes, and the operators were put in after the `last` result."""
         found, plans = spliced.match, spliced.plans
-        following = locate.nodes_after(found.result.value.step.node)
+        following = locate.nodes_after(last.step.node)
         emitted = tuple(itertools.takewhile(lambda node: node not in self.trace.steps, following))
         absorbed = self.traffic.own_kernels(found.absorbed)
         before, absorbed_bytes = (

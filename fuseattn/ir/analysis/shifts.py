@@ -39,7 +39,7 @@ def needs_true_max(spec: Spec) -> bool:
 @functools.lru_cache(maxsize=1024)
 def differentiates_max(spec: Spec) -> bool:
     """Whether a gradient flows through `row_max` without cancelling, as when the maximum itself is returned."""
-    return spec.has_softmax and _moves(spec, for_gradients=True)
+    return spec.has_softmax and not spec.any_shift and _moves(spec, for_gradients=True)
 
 
 def _moves(spec: Spec, for_gradients: bool) -> bool:

@@ -87,6 +87,7 @@ class ExprBuilder:
         self._trains, self._crosses_subgraphs, self._decodes = trains, crosses_subgraphs, decodes
         self.built: dict[tuple[Value, Index], Expr] = {}
         self.checks: list[RangeCheck] = []
+        self.is_part = False
         self.softmax_index: Index = ()  # where the scores were read for their normalisation
         self._path = _Path()
         self._uniform_number = functools.cache(uniform_number)

@@ -156,6 +156,7 @@ class Indexer:
 
     def divide(self, position: Position, divisor: Size) -> tuple[Position, Position]:
         """Quotient and remainder, linear wherever splitting a variable can make them so."""
+        position = self._rejoined(position)
         high = {atom: whole for atom, factor in position.terms.items() if (whole := quotient(factor, divisor))}
         if isinstance(position.offset, int) and isinstance(divisor, int):
             carried: Size = position.offset // divisor
@@ -164,12 +165,26 @@ class Indexer:
         low = position + Position(high, carried) * -divisor
         if self.within(low, 0, divisor):
             return Position(high, carried), low
+        for atom, factor in low.terms.items():  # rows that are one element short, as in a relative shift, make a skew
+            is_short_row = isinstance(atom, Variable) and self.sizes.equal(factor + 1, divisor)
+            if is_short_row and self.within(skewed := low + Position({atom: -divisor}), 0, divisor):
+                return Position(high, carried) + Position({atom: 1}), skewed
         for atom, factor in low.terms.items():
             if isinstance(atom, Variable):
                 self._split_if_cut(atom, factor, divisor)
         rest, by = self.expr(low), self.expr(Position(offset=divisor))
         whole_part, remainder = apply("floor_divide", rest, by), apply("remainder", rest, by)
         return Position(high, carried) + Position({whole_part: 1}), Position({remainder: 1})
+
+    def _rejoined(self, position: Position) -> Position:
+        """With `x // n * n + x % n` as `x`."""
+        for atom, factor in position.terms.items():
+            if isinstance(atom, Expr) and atom.op == "remainder" and not atom.args[1].reads:
+                whole_part, (dividend, divisor) = apply("floor_divide", *atom.args), map(self.position, atom.args)
+                pair = Position({whole_part: factor * divisor.offset, atom: factor})
+                if not divisor.terms and position.terms.get(whole_part) == pair.terms.get(whole_part, 0):
+                    return self._rejoined(position + pair * -1 + dividend * factor)
+        return position
 
     def _split_if_cut(self, variable: Variable, factor: Size, divisor: Size) -> None:
         inner = quotient(divisor, factor)

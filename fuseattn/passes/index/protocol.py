@@ -12,6 +12,7 @@ from .maps import Index, Indexer, Position
 class Builder(Protocol):
     indexer: Indexer
     key: Position  # counts through the keys
+    is_part: bool  # whether its keys are a part of a softmax's, to be normalised alone
     softmax_index: Index  # where the scores were read for their normalisation
 
     def build(self, value: Value, index: Index) -> Expr:

@@ -91,9 +91,8 @@ def build_reduction(builder: Builder, value: Value, index: Index) -> Expr:
     if value.name == "_log_softmax":
         return apply("sub", apply("sub", body, row_max), apply("log", total))
     inverse = apply("div", 1.0, total)
-    return apply(
-        "mul", weight, where(apply("eq", total, 0.0), 0.0, inverse) if value.name == "_safe_softmax" else inverse
-    )
+    zeroes_empty_rows = value.name == "_safe_softmax" or builder.is_part
+    return apply("mul", weight, where(apply("eq", total, 0.0), 0.0, inverse) if zeroes_empty_rows else inverse)
 
 
 def _is_empty(hidden: Expr) -> Expr:
@@ -115,6 +114,11 @@ def _row(builder: Builder, value: Value, index: Index, axis: int) -> tuple[Expr,
     if value.name in _WHOLE_ROW and index[axis] + -index[axis].offset != builder.key:
         on_keys = any(variable.is_key for variable in index[axis].variables)
         raise refusal.irregular_layout() if on_keys else refusal.another_axis(value)
+    if builder.is_part:
+        if value.name not in SOFTMAXES:
+            raise refusal.other_columns(value)
+        builder.softmax_index = index
+        return builder.build(source, index), []
     if not isinstance(extra, int) or not 0 <= extra <= _MAX_EXTRA_COLUMNS:
         raise refusal.other_columns(value) if value.name in _WHOLE_ROW else refusal.another_axis(value)
     for start in [index[axis].offset] if value.name in _WHOLE_ROW else dict.fromkeys((0, extra)):

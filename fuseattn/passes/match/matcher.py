@@ -12,7 +12,7 @@ import torch
 from ...ir.build import apply, rewrite, where
 from ...ir.derivatives import stop_gradient, stop_gradient_at_leaves
 from ...ir.dtypes import FROM_TORCH, DType
-from ...ir.expr import WEIGHTED, Expr, const, operation_count
+from ...ir.expr import ROW_MAX, ROW_SUM, WEIGHTED, Expr, const, operation_count
 from ...ir.primitives import Stage
 from ...ir.spec import MAX_HEAD_SIZE, MAX_LATENT_SIZES, MAX_NODES, Spec
 from ...ir.table import STOP_GRADIENT
@@ -32,6 +32,7 @@ from .contractions import Candidate, as_contraction, between, first_matmuls
 from .dots import DotFinder, Dots, elements_in
 from .epilogue import arithmetic_in, build_epilogue, layout_chain
 from .operands import Operand, find_operand
+from .parts import part_of
 from .plain_weights import as_exponentials
 from .result import Attention, Match, NoMatch
 from .weights import Term, factors, over_statistics, scores_in
@@ -123,6 +124,7 @@ class _Attempt:
         self.builder = ExprBuilder(
             indexer, key, rows, products, self.interior, self.trains, candidate.crosses_subgraphs, decodes
         )
+        self.builder.is_part = candidate.is_part
 
     def run(self, siblings: Sequence[Candidate]) -> Match | NoMatch | _Guess:
         second = self.candidate.second.result
@@ -151,7 +153,10 @@ class _Attempt:
         region = self.interior.union(*(contraction.values for contraction in contractions))
         shared = {x for other in siblings for x in (*between(self.guess.products, other.weights), *other.second.values)}
         region, statistics = legality.extend_to_statistics(self.builder, region, self.candidate, scores, shared)
-        legality.check_shared_parts(region, shared, statistics if self.weights_are_detached else {})
+        if self.candidate.is_part and (statistics or len(by_term) > 1 or self.weights_are_detached):
+            raise refusal.other_columns(self.candidate.normalisers[0])
+        shares_weights = () if self.candidate.is_part else shared
+        legality.check_shared_parts(region, shares_weights, statistics if self.weights_are_detached else {})
 
         attentions = []
         for term, factor in by_term.items():
@@ -225,6 +230,11 @@ class _Attempt:
             output, self.side_values = epilogue.after(output, lower), epilogue.absorbed
         spec = Spec(stop_gradient_at_leaves(lowered), output, dtype, layout, tuple(map(lower, rows[1:])))
         spec = replace(spec, dropout_mask=term.dropout_mask and lower(term.dropout_mask), latent=bool(dots.rest))
+        part = part_of(self.builder, self.candidate.normalisers[0], rows[0]) if self.candidate.is_part else None
+        if part:
+            if sharding.mesh:
+                raise refusal.other_columns(part.rows.value)
+            spec = replace(spec, row_outputs=(ROW_MAX, ROW_SUM), any_shift=True)
         if operation_count(*spec.roots) > MAX_NODES:
             raise refusal.too_large()
 
@@ -234,9 +244,10 @@ class _Attempt:
         checks, dtypes = tuple(dict.fromkeys(self.builder.checks)), self._dtypes(operands)
         q, k, v, *more = (replace(operand, view=sharding.operand(operand.view)) for operand in (q, k, v, *more))
         axes, outputs = sharding.axes(axes), tuple(map(sharding.result, statistics))
-        return Attention(
+        found = Attention(
             spec, axes, (q, k, v), dtypes, lower.slots, outputs, checks, self.indexer, self.trains, sharding, *more
         )
+        return replace(found, part=part)
 
     def _dtypes(self, operands: _Operands) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
         """The narrowest that lose nothing: a product of 16-bit numbers is exact in the float32 accumulator."""

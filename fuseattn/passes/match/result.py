@@ -16,6 +16,7 @@ from ..index.strided import View
 from ..sharding.shards import Sharding
 from ..trace.values import Value
 from .operands import Operand
+from .parts import Part
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Attention:
     trains: bool  # whether it needs gradients
     sharding: Sharding  # the axes and views are those of this rank's part
     rest_of_q: Operand | None = None  # of latent attention, where two matmuls are added
+    part: Part | None = None  # of a softmax over further keys. Its spec's row outputs are then the maximum and the sum
 
     @property
     def device(self) -> torch.device:

@@ -276,6 +276,10 @@ class Emitter:
                 node = self.call(aten.slice.Tensor, node, dim, *self.shape([axis.start, stop, axis.step]))
         if view.value.dtype != dtype:
             node = self.call(aten.to.dtype, node, dtype)
+        return self.regrouped(node, view, groups, expand)
+
+    def regrouped(self, node: fx.Node, view: View, groups: Groups, expand: Collection[int] = ()) -> fx.Node:
+        """The same for a tensor that holds only the view's elements."""
         own = view.variables
         groups = [group if n in expand or any(v in own for v in group) else [] for n, group in enumerate(groups)]
         wanted = [variable for group in groups for variable in group]

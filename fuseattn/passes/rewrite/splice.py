@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from ...ir.analysis.masks import Mask, find_mask
 from ...ir.build import rewrite
+from ...ir.dtypes import TORCH_DTYPES
 from ...ir.expr import Expr, load, scalar
 from ...ir.policy import Policy
 from ...ir.primitives import Scalar
@@ -28,6 +30,7 @@ from .aliasing import note_late_reads
 from .emit import Emitter
 from .guards import guard_site
 from .local_tensors import unwrapped, wrapped
+from .merge import shares
 from .prune import needed_nodes, prune
 from .range_checks import emit_check
 from .zero_gradients import with_zero_gradients
@@ -46,6 +49,11 @@ class Choice:
     residual: bool = False
 
 
+class Site(NamedTuple):
+    match: Match
+    choices: list[Choice]  # for each of its attentions
+
+
 class Splicer:
     """Takes sites in the order in which they run, so that a later one can share what an earlier one emitted."""
 
@@ -58,21 +66,27 @@ class Splicer:
         graphs = {node.graph for node in trace.steps}
         self._dead_before = {graph: set(graph.nodes) - needed_nodes(graph, trace.steps, {}) for graph in graphs}
 
-    def splice(self, match: Match, choices: list[Choice]) -> None:
-        """Raises `Refusal`, or on a fault anything else, with the graph as it was."""
-        end = match.result.value.step
-        replaced = [match.result.value, *(view.value for a in match.attentions for view in a.row_outputs)]
-        stale = legality.dependents(self._trace, replaced, match.region | match.bypassed, end)
-        inputs = [value for attention in match.attentions for value in attention.inputs]
-        legality.check_replaceable(stale, inputs, match.region, end, match.trains)
+    def splice(self, *sites: Site) -> None:
+        """One site, or the parts of one softmax. A `Refusal` or a fault leaves the graph as it was."""
+        matches = [site.match for site in sites]
+        end, trains = max((x.result.value.step for x in matches), key=lambda step: step.number), matches[0].trains
+        attentions = [attention for match in matches for attention in match.attentions]
+        replaced = [
+            view.value for view in (*(x.result for x in matches), *(x for a in attentions for x in a.row_outputs))
+        ]
+        region, bypassed = ({x for match in matches for x in getattr(match, name)} for name in ("region", "bypassed"))
+        stale = legality.dependents(self._trace, replaced, region | bypassed, end)
+        legality.check_replaceable(
+            stale, [x for attention in attentions for x in attention.inputs], region, end, trains
+        )
         if end in self._ends:
             raise Refusal(
                 "it shares one operator of the graph with another attention", "write the two as separate calls"
             )
-        emit = Emitter(self._trace, self._sizes, end, stale, self._moved, match.trains)
+        emit = Emitter(self._trace, self._sizes, end, stale, self._moved, trains)
         shared = dict(self._shared)
         try:
-            self._emit_results(emit, match, choices, shared)
+            _emit_results(emit, sites, shared)
             moves = [
                 (home, emit.value(value))
                 for value in sorted(stale, key=lambda value: value.position)
@@ -83,15 +97,15 @@ class Splicer:
                 raise Refusal(
                     "no node of the graph holds its result alone", "take the tensor out of the module's tuple"
                 )
-            if not guards_are_checked():
+            for match in () if guards_are_checked() else matches:
                 guard_site(emit, match)
         except BaseException:
             emit.undo()
             raise
         self._shared = shared
         self._ends.add(end)
-        readers = (*match.region, *match.bypassed, *emit.replayed, *_shared_producers(match, choices))
-        note_late_reads(self._trace, readers, len(self._trace.steps) if match.trains else end.number)
+        readers = (*region, *bypassed, *emit.replayed, *(x for site in sites for x in _shared_producers(*site)))
+        note_late_reads(self._trace, readers, len(self._trace.steps) if trains else end.number)
         for old, new in moves:
             self._redirect(old, new, end)
         for value in stale:
@@ -114,32 +128,6 @@ class Splicer:
             user.replace_input_with(old, new)
         self._moved[old] = new
 
-    def _emit_results(
-        self, emit: Emitter, match: Match, choices: list[Choice], shared: dict[Hashable, fx.Node]
-    ) -> None:
-        parts = []
-        for attention, choice in zip(match.attentions, choices, strict=True):
-            results = _emit_call(emit, match, attention, choice, shared)
-            axes = attention.axes
-            parts.append(emit.shaped_like(emit.item(results, 0), (*axes.rows, axes.feature), match.result))
-            for n, view in enumerate(attention.row_outputs):
-                row = emit.shaped_like(emit.call(aten.select.int, emit.item(results, 1), 4, n), axes.rows, view)
-                row = emit.with_strides_of(emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value)
-                emit.known[view.value] = wrapped(emit, row, view, attention.sharding)
-        total = functools.reduce(functools.partial(emit.call, aten.add.Tensor), parts)
-        if len(parts) > 1:
-            total = emit.call(aten.to.dtype, total, match.result.value.dtype)
-        total = with_zero_gradients(emit, total, match)
-        result = match.result.value
-        sharding = match.attentions[0].sharding
-        emit.known[result] = wrapped(emit, emit.with_strides_of(total, result), match.result, sharding)
-        for value in (result, *(view.value for attention in match.attentions for view in attention.row_outputs)):
-            if match.trains and not value.fake.requires_grad:
-                emit.known[value] = emit.call(aten.detach.default, emit.known[value])
-        if not emit.end.grad_enabled and any(step.grad_enabled for step in result.memory.changes):
-            # Autograd forbids such a write to a view that was made under no_grad.
-            emit.known[result] = emit.call(aten.detach.default, emit.known[result])
-
     def erase_dead_code(self) -> None:
         origins = {new: old for old, new in self._moved.items()}
         narrowed = True
@@ -147,6 +135,45 @@ class Splicer:
             for graph, dead_before in self._dead_before.items():
                 prune(graph, needed_nodes(graph, self._trace.steps, origins), dead_before)
             narrowed = any(list(map(subgraphs.drop_unread, self._trace.subgraphs.values())))
+
+
+def _emit_results(emit: Emitter, sites: Sequence[Site], shared: dict[Hashable, fx.Node]) -> None:
+    calls = [
+        [_emit_call(emit, match, *pair, shared) for pair in zip(match.attentions, choices, strict=True)]
+        for match, choices in sites
+    ]
+    outs = [[emit.item(call, 0) for call in some] for some in calls]
+    if len(sites) > 1:
+        parts = [site.match.attentions[0] for site in sites]
+        for part, out, share in zip(parts, outs, shares(emit, parts, [emit.item(x, 1) for (x,) in calls]), strict=True):
+            out[0] = emit.call(aten.to.dtype, emit.call(aten.mul.Tensor, out[0], share), TORCH_DTYPES[part.spec.dtype])
+    for site, own_calls, own_outs in zip(sites, calls, outs, strict=True):
+        _note_results(emit, site.match, own_calls, own_outs)
+
+
+def _note_results(emit: Emitter, match: Match, calls: Sequence[fx.Node], outs: Sequence[fx.Node]) -> None:
+    """Gives the emitter a node for each value that the site replaces."""
+    terms = []
+    for attention, call, out in zip(match.attentions, calls, outs, strict=True):
+        axes = attention.axes
+        terms.append(emit.shaped_like(out, (*axes.rows, axes.feature), match.result))
+        for n, view in enumerate(attention.row_outputs):
+            row = emit.shaped_like(emit.call(aten.select.int, emit.item(call, 1), 4, n), axes.rows, view)
+            row = emit.with_strides_of(emit.call(aten.to.dtype, row, view.value.dtype, False, True), view.value)
+            emit.known[view.value] = wrapped(emit, row, view, attention.sharding)
+    total = functools.reduce(functools.partial(emit.call, aten.add.Tensor), terms)
+    if len(terms) > 1:
+        total = emit.call(aten.to.dtype, total, match.result.value.dtype)
+    total = with_zero_gradients(emit, total, match)
+    result = match.result.value
+    sharding = match.attentions[0].sharding
+    emit.known[result] = wrapped(emit, emit.with_strides_of(total, result), match.result, sharding)
+    for value in (result, *(view.value for attention in match.attentions for view in attention.row_outputs)):
+        if match.trains and not value.fake.requires_grad:
+            emit.known[value] = emit.call(aten.detach.default, emit.known[value])
+    if not emit.end.grad_enabled and any(step.grad_enabled for step in result.memory.changes):
+        # Autograd forbids such a write to a view that was made under no_grad.
+        emit.known[result] = emit.call(aten.detach.default, emit.known[result])
 
 
 def _shared_producers(match: Match, choices: list[Choice]) -> Iterator[Value]:
@@ -160,7 +187,8 @@ def _shared_producers(match: Match, choices: list[Choice]) -> Iterator[Value]:
 def _may_be_overwritten(match: Match) -> bool:
     """Whether anything can write to the result before the backward pass, which a matmul would allow."""
     memory = match.result.value.memory
-    return len(match.attentions) == 1 and (bool(memory.changes) or any(value.escapes for value in memory.values))
+    is_the_operators = len(match.attentions) == 1 and not match.attentions[0].part
+    return is_the_operators and (bool(memory.changes) or any(value.escapes for value in memory.values))
 
 
 def _emit_call(
