@@ -16,7 +16,7 @@ from ..ir.evaluate import fold
 from ..ir.expr import Expr, walk
 from ..ir.policy import Policy
 from ..ir.spec import Spec
-from ..ir.table import OPS
+from ..ir.table import OPS, WEIGHT
 from .problem import Problem, RowWork, ceil_div
 
 _SAMPLES = 16
@@ -63,6 +63,7 @@ def _describe(
         key_loads=sum("query" not in expr.reads for expr in loads),
         latent=spec.latent,
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
+        has_softmax=spec.has_softmax,
         exact_softmax=needs_true_max(spec) or bool(dropout),
         on_queries=_row_work(spec.operands[0], key_size),
         on_keys=_row_work(spec.operands[1], key_size - value_size * spec.latent),
@@ -83,7 +84,7 @@ def _varies_within_a_tile(load: Expr) -> bool:
 
 
 def _cost(expr: Expr) -> int:
-    return _SPECIAL_FUNCTION if expr.op in OPS and OPS[expr.op].costly else 1
+    return _SPECIAL_FUNCTION if expr.op in OPS and OPS[expr.op].costly else int(expr.op != WEIGHT)
 
 
 def _row_work(row: Expr | None, size: int) -> RowWork | None:

@@ -46,6 +46,7 @@ class Problem:
     row_words: int = 2  # of 32 bits, that the backward pass fetches for each query
     staged_itemsize: int = 0  # of a matrix of biases or a mask that TMA can fetch, if there is one
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
+    has_softmax: bool = True  # if not, the scores are the weights
     exact_softmax: bool = False  # whether the lazy softmax is ruled out, by a use of the true maximum or by dropout
     latent: bool = False  # whether the values are part of the keys, and `key_size` counts only the rest
     batch_invariant: bool = False

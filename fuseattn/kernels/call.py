@@ -1,4 +1,4 @@
-"""The calls that forward kernels serve: an attention, and the scan of a mask.
+"""The calls that forward kernels serve: an attention, its matrix of weights, and the scan of a mask.
 
 Every kind of call has a `device`, `bindings` that name its arguments for a `LaunchPlan`, and a `cache_key`. Calls with
 equal keys share a plan.
@@ -107,6 +107,14 @@ class Call:
             return settings, tile, table, sizes, *map(_alignment_of, tensors)
         table = self.schedule and layout_of(self.schedule.table)
         return settings, tile, table, self.copy is None, *self.captured.scalars, *map(layout_of, tensors)
+
+
+@dataclass(frozen=True)
+class Matrix(Call):
+    """A call that stores the weights of a spec with no softmax. `out` has a column for each key, and `v` is K."""
+
+    def cache_key(self) -> Hashable:
+        return Matrix, super().cache_key()
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ def forward_request(
     tile: Sequence[int],
 ) -> Request:
     parsed, captured, call = parse_spec(spec), Captured(tensors, scalars), None
-    _check_captured(parsed, captured)
+    check_captured(parsed, captured)
     key_size = k.shape[4] + v.shape[4] * parsed.latent
     if not 0 < k.shape[3] == v.shape[3] < INDEX_LIMIT or q.shape[3] >= INDEX_LIMIT or q.shape[4] != key_size:
         raise ValueError(f"fuseattn::attention cannot pair queries {q.shape} with keys {k.shape} and values {v.shape}")
@@ -106,7 +106,7 @@ def forward_request(
     return Request(call, ("q", "k", "v", "schedule", *slot_names(tensors)), results)
 
 
-def _check_captured(spec: Spec, captured: Captured) -> None:
+def check_captured(spec: Spec, captured: Captured) -> None:
     for slot, rank in spec.loads:
         if slot >= len(captured.tensors) or captured.tensors[slot].dim() != rank:
             raise ValueError(f"fuseattn::attention needs a tensor of {rank} dimensions in slot {slot}")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from . import attention, core  # noqa: F401  (they define the operators)
+from . import attention, core, readouts  # noqa: F401  (they define the operators)
 
 
 def _matmul_flops(q: torch.Size, v: torch.Size) -> tuple[int, int]:
@@ -23,6 +23,11 @@ def _matmul_flops(q: torch.Size, v: torch.Size) -> tuple[int, int]:
 @register_flop_formula([torch.ops.fuseattn.attention, torch.ops.fuseattn.attention_forward])
 def _forward_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
     return sum(_matmul_flops(q, v))
+
+
+@register_flop_formula(torch.ops.fuseattn.weights)
+def _weights_flops(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
+    return _matmul_flops(q, k)[0]
 
 
 @register_flop_formula(torch.ops.fuseattn.attention_backward)

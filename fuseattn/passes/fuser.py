@@ -59,6 +59,7 @@ class Fuser:
         groups: dict[tuple[Value, ...], list[Candidate]] = {}
         for candidate in candidates:
             groups.setdefault(tuple(candidate.normalisers), []).append(candidate)
+        self._shares_weights = {one.second.result for group in groups.values() if len(group) > 1 for one in group}
         for group in (group for group in groups.values() if len(group) > 1):
             with contextlib.suppress(Exception):  # each site meets the same refusal or fault again, and reports it
                 self._join(group)
@@ -106,6 +107,8 @@ class Fuser:
         """With a mask from another graph followed to its sources, or failing that loaded as it arrives."""
         if refusal := self._no_gain.get(candidate.second.result):
             raise refusal
+        if candidate.second.result in self._shares_weights:  # another matmul has them in memory, or is fused as well
+            candidate = replace(candidate, may_read_out=False)
         if self._trace.subgraphs:
             with contextlib.suppress(Refusal):
                 return self._fused(replace(candidate, crosses_subgraphs=True))
@@ -130,8 +133,10 @@ class Fuser:
                 self._splicer.splice(_site_of(fused))
             return fused
 
-        # The backward pass reads the operands and the result as the matmuls see them, and so does sharding.
-        if not (defers or plain.trains or plain.attentions[0].sharding.mesh is not None):
+        # The backward pass reads the operands and the result as the matmuls see them, as do readouts and sharding.
+        if not (
+            defers or plain.trains or plain.attentions[0].readouts or plain.attentions[0].sharding.mesh is not None
+        ):
             before = self._next_step.get(candidate.second.result)
             widest = with_epilogue(plain, candidate, self._sizes, siblings, before, planner.pays)
             widest = with_prologues(self._with_cache_loads(plain, widest, planner), self._sizes, planner.pays)

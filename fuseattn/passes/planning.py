@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..cost.decisions import pays_to_absorb, pays_to_fuse, pays_to_keep_residual, pays_to_read_in_place
+from ..cost.decisions import FEW_QUERIES, pays_to_absorb, pays_to_fuse, pays_to_keep_residual, pays_to_read_in_place
 from ..cost.describe import describe
 from ..cost.gpus import KIB, Gpu
 from ..cost.problem import Problem
@@ -79,6 +79,7 @@ class Planner:
             tile if scans else None,
             tf32=self.allows_tf32 and torch.float32 in attention.dtypes,
             residual=is_rounded and pays_to_keep_residual(problem, estimate.seconds, gpu),
+            readout_tile=_DIVISIBLE_TILE if may_be_long and has_kernels and problem.queries > FEW_QUERIES else None,
         )
         return choice, estimate, problem
 

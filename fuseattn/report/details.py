@@ -124,7 +124,8 @@ def _allocated(fusion: Fusion, runs: Planned) -> int:
     """The results, converted operands, the schedule and the plan's workspace."""
     attention, problem = fusion.attention, fusion.problem
     rows = problem.heads * problem.group * problem.queries
-    total = fusion.traffic.stored_bytes(fusion.match.result.value) + 4 * rows * len(attention.row_outputs)
+    total = fusion.traffic.stored_bytes(fusion.match.result.value) + 4 * rows * len(attention.spec.row_outputs)
+    total += fusion.traffic.readout_bytes(attention)
     for which, operand in enumerate(attention.operands):
         if operand.view.value.dtype != attention.dtypes[which] and not attention.spec.operands[which]:
             total += fusion.traffic.operand_elements(attention, which) * attention.dtypes[which].itemsize

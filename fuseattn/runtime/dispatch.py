@@ -17,10 +17,11 @@ from ..cost.problem import Problem
 from ..errors import logger, warn_of_fallback
 from ..kernels import devices
 from ..kernels.backward.call import Backward
-from ..kernels.call import Call, Scan
+from ..kernels.call import Call, Matrix, Scan
 from ..kernels.common.schedule_plan import scan_plan
 from ..kernels.family import Plan
 from ..kernels.launch_plan import LaunchPlan
+from ..kernels.portable.matrix.plan import matrix_plan
 from ..kernels.problems import problem_of
 from ..kernels.reference import backward, forward, schedule
 from . import autotune, families, widening
@@ -29,6 +30,7 @@ from .executor import Launch, executable
 
 AnyCall = Call | Backward | Scan
 _REFERENCE: dict[type, Launch] = {Call: forward.run, Backward: backward.run, Scan: schedule.run}
+_REFERENCE[Matrix] = forward.store_weights
 _MAX_PREPARED = 2048  # every length of a prompt makes an entry
 _this_thread = threading.local()
 
@@ -105,6 +107,9 @@ class Dispatcher:
         """Each family's best plan, fastest first, and then the same with small tiles and no TMA."""
         if isinstance(call, Scan):
             yield _Attempt("the scan of a mask", lambda: scan_plan(call))
+            return
+        if isinstance(call, Matrix):
+            yield _Attempt("the kernel that stores weights", lambda: matrix_plan(call, self.gpu_of(call.device)))
             return
         problem, gpu = problem_of(call), self.gpu_of(call.device)
         cramped = replace(problem, tma=False), replace(gpu, shared_bytes=gpu.shared_bytes // 3)

@@ -371,3 +371,23 @@ def normalised_squares(q, k):
         return w / (w.sum(-1, keepdim=True) + 1) * ((i + 3 * j) % 7 > 0)
 
     return weighted(weigh), ()
+
+
+READOUTS = {
+    "key_mass": lambda p: p.sum(2),
+    "entropy": lambda p: -(p * (p + 1e-6).log()).sum(-1),
+    "weights": lambda p: p,
+}
+
+
+def with_readout(name):
+    """Causal attention, which gives the readout first."""
+
+    def program(q, k, v):
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        i, j = positions(q, k)
+        wide = torch.promote_types(q.dtype, torch.float32)
+        p = scores(q, k).masked_fill(j > i, -math.inf).softmax(-1, dtype=wide)
+        return READOUTS[name](p).to(v.dtype), p.to(v.dtype) @ v
+
+    return program

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from dispatchers import forcing_backward
-from forms import FORMS, LEARNED, NO_SOFTMAX
+from forms import FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_readout
 from fuseattn.kernels.backward import learned_plan, schedule_plan
 from fuseattn.kernels.devices import INTERPRETING
+from fuseattn.passes import planning
 from support import Recording, assert_trains, gradients, qkv
 
 pytestmark = [] if INTERPRETING else [pytest.mark.gpu]
@@ -148,6 +149,12 @@ def test_huge_tied_scores(kernel):
     q, k, v = operands(torch.float16 if INTERPRETING else torch.bfloat16, size=16)
     q = torch.zeros_like(q).scatter_(3, q.argmax(3, keepdim=True), 1024.0)
     check(kernel, "dense", q, torch.randint_like(k, 32, 48), v)
+
+
+@pytest.mark.parametrize("name", READOUTS)
+def test_readouts(name, monkeypatch):
+    monkeypatch.setattr(planning, "_MIN_SCHEDULED_KEYS", 0)
+    assert_trains(with_readout(name), *operands())
 
 
 def test_a_table_that_the_scores_index():

@@ -10,7 +10,7 @@ import torch
 
 from caches import CACHES, in_pages, latent, over_cache
 from dispatchers import forcing, forcing_backward, of
-from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX
+from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_readout
 from fuseattn.passes import planning
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -61,6 +61,8 @@ class Case:
         if self.forward == "latent":
             program, store = _LATENT[self.form]
             return program, (q, lengths[:1] if self.form == "equal" else lengths, value_size, *store(k))
+        if self.form in READOUTS:
+            return with_readout(self.form), (q, k, v)
         if self.form in CACHES:
             read, stored = CACHES[self.form](k, v)
             return over_cache(read), (q, lengths, *stored)
@@ -270,6 +272,11 @@ GROUPS = {
         ),
         Case("split", "normalised_squares", (3, 16, 4), (3, 9001)),
         Case("portable", "padded_silu", (2, 16, 8), sizes=(64, 64), dtype=F32, backward="portable"),
+    ],
+    "readouts": [
+        Case("hopper", "key_mass", data="sink", layout="heads_inner"),
+        Case("hopper", "entropy", sizes=(64, 64), dtype=F16),
+        Case("hopper", "weights", (2, 8, 4), layout="amid_nans", data="rising"),
     ],
     "deterministic": _crossed(
         Case("hopper", "", backward="hopper", deterministic=True), form=("causal", "dense"), sizes=_alike(64, 256)

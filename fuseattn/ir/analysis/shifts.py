@@ -33,17 +33,21 @@ _UNMOVED = _Response({}, {})
 @functools.lru_cache(maxsize=1024)
 def needs_true_max(spec: Spec) -> bool:
     """With no softmax, it must stay at zero."""
-    return not spec.has_softmax or (not spec.any_shift and _moves(spec, for_gradients=False))
+    return not spec.has_softmax or (not spec.any_shift and _moves((spec.output, *spec.row_outputs), False))
 
 
 @functools.lru_cache(maxsize=1024)
 def differentiates_max(spec: Spec) -> bool:
     """Whether a gradient flows through `row_max` without cancelling, as when the maximum itself is returned."""
-    return spec.has_softmax and not spec.any_shift and _moves(spec, for_gradients=True)
+    return spec.has_softmax and not spec.any_shift and _moves((spec.output, *spec.row_outputs), True)
 
 
-def _moves(spec: Spec, for_gradients: bool) -> bool:
-    results = (spec.output, *spec.row_outputs)
+def shift_cancels(*results: Expr) -> bool:
+    """In their values and in their gradients."""
+    return not any(_moves(results, for_gradients) for for_gradients in (False, True))
+
+
+def _moves(results: tuple[Expr, ...], for_gradients: bool) -> bool:
     known: dict[Expr, _Response | None] = {ROW_MAX: _Response({ROW_MAX: 1}, {})}
     known |= dict.fromkeys((ROW_SUM, WEIGHTED), _Response({}, {ROW_MAX: -1}))
     for expr in walk(*results):
@@ -81,7 +85,7 @@ def _response(expr: Expr, args: list[_Response]) -> _Response | None:
         return _Response(args[0].exponent, args[0].added)
     if expr.op == "where":
         condition, *branches = expr.args
-        if condition is apply("eq", apply("abs", branches[0]), math.inf):
+        if condition in (apply("eq", apply("abs", branches[0]), math.inf), apply("eq", branches[1], -math.inf)):
             return args[2]
         finite = [
             response

@@ -6,9 +6,9 @@ import torch
 
 from ...ir.evaluate import evaluate
 from ...ir.reduction import SOFTMAX, WEIGHTED_SUM, KeyBlock
-from ..call import Call
+from ..call import Call, Matrix
 from . import fused
-from .blocks import blocks, store_results
+from .blocks import all_rows, blocks, store_results
 
 
 def run(call: Call) -> None:
@@ -24,3 +24,9 @@ def run(call: Call) -> None:
             store_results(call, block.rows, state)
     if call.copy is not None:
         call.copy.copy_(call.out)
+
+
+def store_weights(call: Matrix) -> None:
+    with torch.autocast(call.device.type, enabled=False):
+        for block in blocks(call, all_rows(call)):
+            call.out[block.rows] = block.scores

@@ -84,7 +84,7 @@ class ExprBuilder:
         """
         self.indexer, self.key = indexer, key or ZERO
         self._rows, self._products, self.interior = set(rows), products, {*products, *interior}
-        self._trains, self._crosses_subgraphs, self._decodes = trains, crosses_subgraphs, decodes
+        self.trains, self._crosses_subgraphs, self._decodes = trains, crosses_subgraphs, decodes
         self.built: dict[tuple[Value, Index], Expr] = {}
         self.checks: list[RangeCheck] = []
         self.is_part = False
@@ -145,7 +145,7 @@ class ExprBuilder:
         return all(self.indexer.sizes.count(tensor.shape) < size for tensor in loaded_values(expr))
 
     def _with_gradients(self, value: Value, expr: Expr) -> Expr:
-        if not self._trains:
+        if not self.trains:
             return expr
         if value.hides_gradients:
             raise Unsupported
@@ -181,7 +181,7 @@ class ExprBuilder:
             raise Unsupported
         if value in self.interior and reductions.is_reduction(value):
             return reductions.build_reduction(self, value, index)
-        if value.name == "embedding" and self._trains and value.named["padding_idx"] >= 0:
+        if value.name == "embedding" and self.trains and value.named["padding_idx"] >= 0:
             table, at = embedding_source(self, value, index)
             entry, is_padding = self.build(table, at), apply("eq", self.indexer.expr(at[0]), value.named["padding_idx"])
             return where(is_padding, stop_gradient(entry), entry)

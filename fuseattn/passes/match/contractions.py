@@ -81,6 +81,7 @@ class Candidate:
     # The softmaxes that they come from, or the exponentials of those written out, or else the last elementwise step.
     normalisers: list[Value]
     has_softmax: bool = True
+    may_read_out: bool = True  # whether other readers of its weights may get a second pass: see `readouts.py`
     is_part: bool = False  # whether it reads only some of the softmax's keys: see `parts.py`
     crosses_subgraphs: bool = False  # whether to follow its masks and biases into and out of subgraphs
 

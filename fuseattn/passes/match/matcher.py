@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...ir.analysis.shifts import shift_cancels
 from ...ir.build import apply, rewrite, where
 from ...ir.derivatives import stop_gradient, stop_gradient_at_leaves
 from ...ir.dtypes import FROM_TORCH, DType
@@ -34,7 +35,9 @@ from .epilogue import arithmetic_in, build_epilogue, layout_chain
 from .operands import Operand, find_operand
 from .parts import part_of
 from .plain_weights import as_exponentials
+from .readouts import Readout, Site, readout_of
 from .result import Attention, Match, NoMatch
+from .uses import Read, Uses
 from .weights import Term, factors, over_statistics, scores_in
 
 _MAX_GUESSES = 64
@@ -112,6 +115,7 @@ class _Attempt:
             index = (source_of(indexer, value, index) or (value, index))[1]
         self.epilogue_indices[second.result] = index
         self.weights_are_detached = False
+        self.reads: dict[Value, Read] = {}
         self.side_values = frozenset[Value]()  # what else the epilogue absorbs, such as a gate's sigmoid
         key = indexer.axis("key", second.length)
         indices = second.indices(index, key)
@@ -152,7 +156,10 @@ class _Attempt:
         contractions = filter(None, (*map(as_contraction, firsts), self.candidate.second))
         region = self.interior.union(*(contraction.values for contraction in contractions))
         shared = {x for other in siblings for x in (*between(self.guess.products, other.weights), *other.second.values)}
-        region, statistics = legality.extend_to_statistics(self.builder, region, self.candidate, scores, shared)
+        is_simple = self.candidate.has_softmax and len(by_term) == 1 and not (siblings or self.weights_are_detached)
+        uses = Uses(self.builder, region, self.candidate, scores, shared, is_simple and self.candidate.may_read_out)
+        uses.follow()
+        statistics, self.reads = uses.statistics, uses.reads
         if self.candidate.is_part and (statistics or len(by_term) > 1 or self.weights_are_detached):
             raise refusal.other_columns(self.candidate.normalisers[0])
         shares_weights = () if self.candidate.is_part else shared
@@ -235,6 +242,11 @@ class _Attempt:
             if sharding.mesh:
                 raise refusal.other_columns(part.rows.value)
             spec = replace(spec, row_outputs=(ROW_MAX, ROW_SUM), any_shift=True)
+        if self.reads and (sharding.mesh or dots.rest):
+            raise refusal.weights_escape(next(iter(self.reads)), "weights", returned=False)
+        site = Site(self.indexer, axes, dots, term.score, lower, self.target.step)
+        readouts = tuple(readout_of(value, read, site) for value, read in self.reads.items())
+        spec = _with_readouts(spec, readouts)
         if operation_count(*spec.roots) > MAX_NODES:
             raise refusal.too_large()
 
@@ -247,7 +259,7 @@ class _Attempt:
         found = Attention(
             spec, axes, (q, k, v), dtypes, lower.slots, outputs, checks, self.indexer, self.trains, sharding, *more
         )
-        return replace(found, part=part)
+        return replace(found, part=part, readouts=readouts)
 
     def _dtypes(self, operands: _Operands) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
         """The narrowest that lose nothing: a product of 16-bit numbers is exact in the float32 accumulator."""
@@ -306,6 +318,14 @@ class _Attempt:
         view = view_of(self.indexer, self.target, self.target_index)
         assert view is not None
         return view
+
+
+def _with_readouts(spec: Spec, readouts: Sequence[Readout]) -> Spec:
+    """With their statistics as further row outputs, and last the state that any second pass reads."""
+    rows = *spec.row_outputs, *(readout.row_output for readout in readouts if readout.row_output)
+    if not (weights := [readout.over_state for readout in readouts if readout.over_state]):
+        return replace(spec, row_outputs=rows)
+    return replace(spec, row_outputs=(*rows, ROW_MAX, ROW_SUM), any_shift=shift_cancels(spec.output, *rows, *weights))
 
 
 def _weighted_by(factor: Expr, scale: float) -> Expr:

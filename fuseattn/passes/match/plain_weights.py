@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
-from ...ir.build import all_of, apply, negate, rebuild, substitute, where
+from ...ir.analysis.rounding import SUMS
+from ...ir.build import all_of, apply, negate, rebuild, rewrite, substitute, where
 from ...ir.derivatives import stop_gradient_at_leaves
 from ...ir.dtypes import Interval
 from ...ir.expr import TRUE, Expr, const, find, node, walk
@@ -15,7 +17,7 @@ from ..index.builder import loaded_values
 from ..index.reductions import shifted_exp
 from ..trace.dropout import DRAW
 
-_ORDINARY = (-(2.0**25), 2.0**25)  # the dot products and loaded numbers, beside which a mask of -1e9 still hides
+ORDINARY = (-(2.0**25), 2.0**25)  # the dot products and loaded numbers, beside which a mask of -1e9 still hides
 
 
 @recursive
@@ -30,33 +32,41 @@ def as_exponentials(expr: Expr) -> Expr:
 
 
 def _score_of(weights: Expr) -> Expr:
-    """A condition under which the weight is zero becomes a mask, so that tiles are skipped."""
-    weights, visible = stop_gradient_at_leaves(weights), TRUE
+    visible, weights = mask_of(stop_gradient_at_leaves(weights))
+    return where(visible, apply(WEIGHT, weights), -math.inf)
+
+
+class Masked(NamedTuple):
+    visible: Expr
+    weights: Expr  # given that
+
+
+def mask_of(weights: Expr) -> Masked:
+    """Each condition under which the weight is zero becomes a mask, so that tiles are skipped."""
+    visible = TRUE
     for condition in dict.fromkeys(choice.args[0] for choice in reversed(find(weights, _may_be_mask))):
         for holds in (False, True):
             if _is_zero(substitute(weights, {condition: const(holds)})):
                 visible = all_of(visible, negate(condition) if holds else condition)
                 weights = substitute(weights, {condition: const(not holds)})
                 break
-    return where(visible, apply(WEIGHT, weights), -math.inf)
+    return Masked(visible, weights)
 
 
 def _may_be_mask(choice: Expr) -> bool:
     """A dropout empties no tile."""
-    if choice.op != "where" or not choice.dtype.is_float or "score" in choice.args[0].reads:
+    if choice.op != "where" or not choice.dtype.is_float or choice.args[0].reads & SUMS:
         return False
     return all(value.name != DRAW for value in loaded_values(choice.args[0]))
 
 
 def _is_zero(weights: Expr) -> bool:
-    """For ordinary numbers. Zero times an infinite constant is NaN in eager, and so must stay."""
+    """For ordinary numbers. Bounds leave out NaN, so one sample must show that it is not zero times infinity."""
     bounds: dict[Expr, Interval] = {}
     for expr in walk(weights):
         if expr.op in OPS and expr.dtype.is_float:
-            given = [bounds[arg] for arg in expr.args]
-            if expr.op == "mul" and any(low == high and math.isinf(low) for low, high in given):
-                return False
-            bounds[expr] = OPS[expr.op].interval(expr.dtype, given)
+            bounds[expr] = OPS[expr.op].interval(expr.dtype, [bounds[arg] for arg in expr.args])
         else:
-            bounds[expr] = _ORDINARY if expr.dtype.is_float and not expr.is_const else expr.bounds
-    return bounds[weights] == (0, 0)
+            bounds[expr] = ORDINARY if expr.dtype.is_float and not expr.is_const else expr.bounds
+    sample = rewrite(weights, lambda x: None if x.op in OPS or x.is_const else const(1, x.dtype))
+    return bounds[weights] == (0, 0) and sample.is_const and sample.number == 0

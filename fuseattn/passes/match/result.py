@@ -17,6 +17,7 @@ from ..sharding.shards import Sharding
 from ..trace.values import Value
 from .operands import Operand
 from .parts import Part
+from .readouts import Readout
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Attention:
     sharding: Sharding  # the axes and views are those of this rank's part
     rest_of_q: Operand | None = None  # of latent attention, where two matmuls are added
     part: Part | None = None  # of a softmax over further keys. Its spec's row outputs are then the maximum and the sum
+    readouts: tuple[Readout, ...] = ()
 
     @property
     def device(self) -> torch.device:
@@ -48,7 +50,12 @@ class Attention:
 
     @property
     def inputs(self) -> list[Value]:
-        return [*(operand.view.value for operand in self.stored_operands), *self.slots.tensors]
+        loaded = (x for slots in (self.slots, *(one.slots for one in self.readouts)) if slots for x in slots.tensors)
+        return [*(operand.view.value for operand in self.stored_operands), *loaded]
+
+    @property
+    def further_results(self) -> list[Value]:
+        return [*(view.value for view in self.row_outputs), *(readout.value for readout in self.readouts)]
 
 
 class NoMatch(enum.Enum):

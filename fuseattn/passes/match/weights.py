@@ -190,7 +190,7 @@ def scores_in(expr: Expr) -> frozenset[Expr]:
 
 
 def over_statistics(expr: Expr, score: Expr, keys: Expr) -> Expr:
-    """An expression of the row, with its reductions in terms of `ROW_MAX` and `ROW_SUM` of this score over `keys`."""
+    """The expression with its reductions in terms of `ROW_MAX` and `ROW_SUM` of this score over `keys`."""
     if scores_in(expr) - {score}:
         hint = f"if they are blocks of one softmax, write it over all the keys; otherwise {refusal.RUNS_AS_WRITTEN}"
         raise refusal.Refusal("the weights are normalised by other scores than their own", hint)
@@ -203,6 +203,10 @@ def over_statistics(expr: Expr, score: Expr, keys: Expr) -> Expr:
             return cast(keys, DType.FLOAT32)
         if part.op == MatchOp.KEY_MAX:
             return ROW_MAX if part.args[0] is score else resolved(split_exponent(part.args[0])[1])
+        if part.op == MatchOp.SHIFTED_EXP:
+            if part.args[0] is not score:
+                raise refusal.weights_changed()
+            return apply("exp", apply("sub", score, where(apply("eq", ROW_MAX, -math.inf), 0.0, ROW_MAX)))
         if part.op == MatchOp.KEY_SUM:
             return apply("mul", ROW_SUM, resolved(factors(part.args[0])[Term(score)]))
         return rebuild(part, map(resolved, part.args))

@@ -167,6 +167,9 @@ class Emitter:
         node = self.call(self._copier(value), self.value(value)) if overwritten else self.value(value)
         return self.call(unwrap, node) if unwrap else node
 
+    def on_device(self, node: fx.Node, value: Value, device: torch.device) -> fx.Node:
+        return node if value.fake.device == device else self.call(aten._to_copy.default, node, device=device)
+
     def _copier(self, value: Value, lasting: bool = False) -> Any:
         if not lasting and not (self.trains and value.memory.external):
             return aten.clone.default

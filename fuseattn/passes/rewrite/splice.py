@@ -33,6 +33,7 @@ from .local_tensors import unwrapped, wrapped
 from .merge import shares
 from .prune import needed_nodes, prune
 from .range_checks import emit_check
+from .readouts import emit_readouts
 from .zero_gradients import with_zero_gradients
 
 aten = torch.ops.aten
@@ -47,6 +48,7 @@ class Choice:
     # The fields of the spec that are settled only once the site is planned:
     tf32: bool = False
     residual: bool = False
+    readout_tile: tuple[int, int] | None = None  # of the schedule of any second pass
 
 
 class Site(NamedTuple):
@@ -71,11 +73,11 @@ class Splicer:
         matches = [site.match for site in sites]
         end, trains = max((x.result.value.step for x in matches), key=lambda step: step.number), matches[0].trains
         attentions = [attention for match in matches for attention in match.attentions]
-        replaced = [
-            view.value for view in (*(x.result for x in matches), *(x for a in attentions for x in a.row_outputs))
-        ]
+        replaced = [*(x.result.value for x in matches), *(x for one in attentions for x in one.further_results)]
         region, bypassed = ({x for match in matches for x in getattr(match, name)} for name in ("region", "bypassed"))
-        stale = legality.dependents(self._trace, replaced, region | bypassed, end)
+        stored = {readout.value.memory for one in attentions for readout in one.readouts}
+        aliases = {x for x in region if x.is_view and x.memory in stored}  # of a matrix that a second pass writes
+        stale = legality.dependents(self._trace, replaced, (region | bypassed) - aliases, end)
         legality.check_replaceable(
             stale, [x for attention in attentions for x in attention.inputs], region, end, trains
         )
@@ -148,14 +150,16 @@ def _emit_results(emit: Emitter, sites: Sequence[Site], shared: dict[Hashable, f
         for part, out, share in zip(parts, outs, shares(emit, parts, [emit.item(x, 1) for (x,) in calls]), strict=True):
             out[0] = emit.call(aten.to.dtype, emit.call(aten.mul.Tensor, out[0], share), TORCH_DTYPES[part.spec.dtype])
     for site, own_calls, own_outs in zip(sites, calls, outs, strict=True):
-        _note_results(emit, site.match, own_calls, own_outs)
+        _note_results(emit, site, own_calls, own_outs)
 
 
-def _note_results(emit: Emitter, match: Match, calls: Sequence[fx.Node], outs: Sequence[fx.Node]) -> None:
+def _note_results(emit: Emitter, site: Site, calls: Sequence[fx.Node], outs: Sequence[fx.Node]) -> None:
     """Gives the emitter a node for each value that the site replaces."""
-    terms = []
-    for attention, call, out in zip(match.attentions, calls, outs, strict=True):
+    terms, match = [], site.match
+    for attention, choice, call, out in zip(match.attentions, site.choices, calls, outs, strict=True):
         axes = attention.axes
+        if attention.readouts:
+            emit_readouts(emit, attention, emit.item(call, 1), choice.tf32, choice.policy, choice.readout_tile or ())
         terms.append(emit.shaped_like(out, (*axes.rows, axes.feature), match.result))
         for n, view in enumerate(attention.row_outputs):
             row = emit.shaped_like(emit.call(aten.select.int, emit.item(call, 1), 4, n), axes.rows, view)
@@ -263,11 +267,8 @@ def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
 def _captured(
     emit: Emitter, slots: Slots, device: torch.device, sharding: Sharding
 ) -> tuple[list[fx.Node], list[object]]:
-    def on_device(value: Value) -> fx.Node:
-        node = unwrapped(emit, value, sharding)
-        return node if value.fake.device == device else emit.call(aten._to_copy.default, node, device=device)
-
-    return [on_device(value) for value in slots.tensors], emit.shape(slots.scalars)
+    tensors = [emit.on_device(unwrapped(emit, value, sharding), value, device) for value in slots.tensors]
+    return tensors, emit.shape(slots.scalars)
 
 
 def _own_slots(mask: Mask, slots: Slots) -> tuple[Mask, Slots]:

@@ -103,7 +103,18 @@ class Traffic:
         if attention.trains:
             rows = self.sizes.count(map(attention.axes.size, ("batch", "head", "group", "query")))
             statistics += STATISTICS_BYTES * rows
+        read_again = (x.variables for readout in attention.readouts for x in readout.operands)
+        statistics += sum(self.sizes.count(x.size for x in some) for some in read_again) * attention.dtypes[0].itemsize
+        statistics += self.readout_bytes(attention)
         return self.loaded_bytes(attention) + statistics + self._beyond_plain_operands(attention)
+
+    def readout_bytes(self, attention: Attention) -> int:
+        """Of the arrays that they write."""
+        return sum(
+            self.sizes.count(x.size for x in one.array.variables)
+            * (one.array.value.dtype.itemsize if one.is_matrix else 4)
+            for one in attention.readouts
+        )
 
     def loaded_bytes(self, attention: Attention) -> int:
         spec, axes = attention.spec, attention.axes

@@ -76,7 +76,7 @@ def _divisions(config: _Config, problem: Problem) -> Iterator[_Config]:
 
 
 def estimate(config: HopperConfig, problem: Problem, gpu: Gpu) -> Estimate:
-    run = execution(config, problem, gpu, LAZY_FLOPS if config.lazy else EXACT_FLOPS)
+    run = execution(config, problem, gpu, LAZY_FLOPS if config.lazy else EXACT_FLOPS * problem.has_softmax)
     return replace(roofline(run, problem, gpu), sets_schedule_tile=True)
 
 

@@ -1,0 +1,1 @@
+"""Writes a whole matrix of weights, for a program that reads it."""
