@@ -93,7 +93,7 @@ class Fuser:
     def fused(self, candidate: Candidate) -> list[Fused] | NoMatch:
         """The parts of one softmax are all fused with the last of them."""
         if not (group := self._parts.get(candidate.second.result)):
-            return found if isinstance(found := self._fused_alone(candidate), NoMatch) else [found]
+            return alone if isinstance(alone := self._fused_alone(candidate), NoMatch) else [alone]
         if candidate is not group[-1]:
             return []
         planner, matches = self._planner(candidate), self._as_parts(group)

@@ -38,8 +38,7 @@ def diagonal_written(q, k, v):
 
 
 def two_sets_of_keys(q, k, v):
-    first, second = torch.cat([scores(q, k), scores(q, v)], -1).softmax(-1).chunk(2, -1)
-    return first @ v + second @ k
+    return torch.cat([scores(q, k), scores(q, v)], -1).softmax(-1) @ torch.cat([v, k], -2)
 
 
 # The words of the hint, the program that gets it, and the program that follows it.
@@ -96,7 +95,7 @@ FOLLOWED = {
         lambda q, k, v: attend(q, k, v[:, :1]).mean(1),
     ),
     "two sets of keys": (
-        "join the keys and the values",
+        "joins queries or keys",
         two_sets_of_keys,
         lambda q, k, v: attend(q, torch.cat([k, v], -2), torch.cat([v, k], -2)),
     ),
@@ -170,7 +169,7 @@ def test_a_declined_sdpa_runs_in_torch():
 CONDITIONAL = {
     "softmax over the queries": lambda q, k, v: scores(q, k).softmax(-2) @ v,
     "float64": lambda q, k, v: attend(q.double(), k.double(), v.double()),
-    "weights returned": lambda q, k, v: ((weights := scores(q, k).softmax(-1)) @ v, weights),
+    "weights read": lambda q, k, v: ((p := scores(q, k).softmax(-1)) @ v, p[:, :, :2] * p[:, :, 2:4]),
 }
 
 

@@ -200,7 +200,7 @@ def statistic_added_to_an_input(q, k, v):
 @pytest.mark.parametrize(
     ("program", "because"),
     [
-        (weights_stored_in_an_input, "the weights are"),
+        (weights_stored_in_an_input, "written in place"),
         (part_of_the_scores_written, "written in place"),
         (statistic_added_to_an_input, "in place"),
     ],
@@ -347,7 +347,7 @@ def test_weights_that_become_the_data_of_an_input():
         return weights @ v
 
     (reason,) = run_on_copies(program, (*qkv(8), torch.zeros(2, 3, 8, 8)))
-    assert "the weights are" in reason
+    assert "written in place" in reason
 
 
 def test_a_running_mean_that_is_updated_after_its_use():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuseattn
-from support import Recording, assert_fuses, assert_trains, positions, qkv, run_fused, scores
+from support import Recording, assert_declined, assert_fuses, assert_trains, positions, qkv, run_fused, scores
 
 LOWEST = torch.finfo(torch.float32).min
 
@@ -110,6 +110,23 @@ def test_dropped_weights_are_those_that_the_result_used():
     out, p, mass = torch.compile(program, backend=Recording(strict=True))(q, k, v)
     torch.testing.assert_close((out, mass), (p @ v, p.sum(2)))
     assert 0.27 < (p == 0).float().mean() < 0.33
+
+
+@torch.library.custom_op("readouts::log", mutates_args=())
+def log(x: torch.Tensor) -> torch.Tensor:
+    return x.sum()
+
+
+log.register_fake(lambda x: x.new_empty(()))
+
+
+def test_an_opaque_reader_must_come_after_the_second_matmul():
+    def program(q, k, v, is_early):
+        p = scores(q, k).softmax(-1)
+        return (log(p), p @ v) if is_early else (p @ v, log(p))
+
+    assert_fuses(program, *qkv(), False)
+    assert_declined(program, *qkv(), True, because="before the second matmul")
 
 
 @pytest.mark.parametrize("average", [False, True])

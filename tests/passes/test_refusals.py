@@ -36,12 +36,7 @@ def partly_zeroed(q, k, v):
 
 
 DECLINED = {
-    "weights returned": (also(lambda s, p: p), "the weights are returned"),
-    "scores returned": (also(lambda s, p: s), "the scores are returned"),
-    "weights averaged": (also(lambda s, p: p.mean(1)), "the weights are also used by mean"),
-    "column sums": (also(lambda s, p: p.sum(-2)), "the weights are also used by sum"),
-    "entropy": (also(lambda s, p: (p * p.log()).sum(-1)), "the weights are also used"),
-    "statistic of other scores": (also(lambda s, p: (s * 2).logsumexp(-1)), "are also used"),
+    "other rows": (also(lambda s, p: p[:, :, :4] * p[:, :, 4:]), "the weights are also used by mul"),
     "second use that is no attention": (also(lambda s, p: p.mT @ s[..., :2].detach()), "are also used"),
     "over queries": (lambda q, k, v: scores(q, k).softmax(-2) @ v, "another axis"),
     "over heads": (lambda q, k, v: scores(q, k).softmax(1) @ v, "another axis"),
@@ -86,8 +81,8 @@ def test_a_router_is_not_listed():
 
 
 def test_strict():
-    with pytest.raises(Exception, match="weights are returned") as raised:
-        run_fused(also(lambda s, p: p), *qkv(8), strict=True)
+    with pytest.raises(Exception, match="another axis") as raised:
+        run_fused(DECLINED["over heads"][0], *qkv(8), strict=True)
     assert isinstance(raised.value.inner_exception, DeclinedError)
 
 

@@ -113,7 +113,7 @@ def test_multihead_attention_with_the_batch_second(option):
 
 def test_multihead_attention_that_returns_its_weights():
     model = Calling(nn.MultiheadAttention(16, 2, batch_first=True), lambda layer, x: layer(x, x, x))
-    assert "need_weights=False" in assert_declined(model, torch.randn(2, 7, 16), because="weights").hint
+    assert assert_fuses(model, torch.randn(2, 7, 16)).calls("weights")
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

@@ -257,9 +257,9 @@ class _Attempt:
         q, k, v, *more = (replace(operand, view=sharding.operand(operand.view)) for operand in (q, k, v, *more))
         axes, outputs = sharding.axes(axes), tuple(map(sharding.result, statistics))
         found = Attention(
-            spec, axes, (q, k, v), dtypes, lower.slots, outputs, checks, self.indexer, self.trains, sharding, *more
+            spec, axes, (q, k, v), dtypes, lower.slots, outputs, checks, self.indexer, self.trains, sharding
         )
-        return replace(found, part=part, readouts=readouts)
+        return replace(found, rest_of_q=next(iter(more), None), part=part, readouts=readouts)
 
     def _dtypes(self, operands: _Operands) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
         """The narrowest that lose nothing: a product of 16-bit numbers is exact in the float32 accumulator."""

@@ -127,7 +127,7 @@ class _Cut:
     windows: Mapping[Variable, Window]
 
     def variable(self, variable: Variable) -> Variable:
-        return replace(variable, size=self.windows[variable].count) if variable in self.windows else variable
+        return replace(variable, size=self.windows[variable].length) if variable in self.windows else variable
 
     def axes(self, axes: Axes) -> Axes:
         return Axes(**{name: [*map(self.variable, variables)] for name, variables in vars(axes).items()})

@@ -30,7 +30,7 @@ class Window(NamedTuple):
     """The range of a variable that a slice keeps."""
 
     start: Size
-    count: Size
+    length: Size
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Uses:
         """None unless it holds every element of the value."""
         view = view_of(self.builder.indexer, value, self._indices[value]) if value in self._indices else None
         windows = self._windows.get(value, {})
-        sizes = (windows[x].count if x in windows else x.size for x in view.variables) if view else ()
+        sizes = (windows[x].length if x in windows else x.size for x in view.variables) if view else ()
         return view if view and self.builder.indexer.sizes.equal(product(sizes), product(value.shape)) else None
 
     def _built(self, value: Value) -> Expr | None:
@@ -118,7 +118,10 @@ class Uses:
     def _joins(self, user: Value, value: Value) -> bool:
         """Whether the user can do without the value in memory. If so, it is now in the region."""
         index, windows = self._indices[value], dict(self._windows.get(value, {}))
-        if user.op is None or user.replaced or (self.builder.trains and user.hides_gradients):
+        if user.replaced:  # an earlier site gives it
+            self.region.add(user)
+            return True
+        if user.op is None or (self.builder.trains and user.hides_gradients):
             return False
         if (is_reduction(user) or user.name == "mean") and user.shape != value.shape:
             joins = self._is_statistic(user, value) or self._is_read_out(user, value)

@@ -26,6 +26,15 @@ def dependents(trace: Trace, replaced_values: Iterable[Value], region: Collectio
     return {found for value in replaced_values for found in nx.dfs_preorder_nodes(early, value, depth)}
 
 
+def check_read_late(stale: Collection[Value], trace: Trace, end: Step) -> None:
+    """A call with effects stays where it is, and before the site's end it would keep the eager weights alive."""
+    for value in stale:
+        readers = (trace.steps.get(user) for home, _ in value.homes for user in home.users)
+        if any(step and step.number <= end.number and not step.pure for step in readers):
+            hint = "move that call after the second matmul"
+            raise Refusal("a call with side effects reads its weights before the second matmul", hint, value)
+
+
 def check_replaceable(
     stale: Collection[Value], inputs: Iterable[Value], region: Collection[Value], end: Step, trains: bool
 ) -> None:

@@ -81,6 +81,8 @@ class Splicer:
         legality.check_replaceable(
             stale, [x for attention in attentions for x in attention.inputs], region, end, trains
         )
+        if stored:
+            legality.check_read_late(stale, self._trace, end)
         if end in self._ends:
             raise Refusal(
                 "it shares one operator of the graph with another attention", "write the two as separate calls"
