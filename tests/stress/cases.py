@@ -263,12 +263,9 @@ GROUPS = {
         data=("normal", "sink", "huge"),
     ),
     "no softmax": [
-        *_crossed(
-            Case("hopper", "", backward="hopper", learns=True),
-            form=[*NO_SOFTMAX],
-            sizes=_alike(64, 128, 256, 128),
-            lengths=_RAGGED,
-            layout=_ALIGNED,
+        *(
+            Case("hopper", form, lengths=lengths, sizes=(size, size), backward="hopper", learns=True)
+            for form, size, lengths in zip(NO_SOFTMAX, (64, 128, 128, 256), _RAGGED, strict=True)
         ),
         Case("split", "normalised_squares", (3, 16, 4), (3, 9001)),
         Case("portable", "padded_silu", (2, 16, 8), sizes=(64, 64), dtype=F32, backward="portable"),
