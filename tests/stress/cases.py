@@ -161,7 +161,11 @@ _TRAINING = {"residual": (True, False), "data": (*_SCORES, "huge"), "rank": (0,)
 _STEP = {"layout": list(LAYOUTS), "data": _SCORES, "rank": (0, 1, 2), "sizes": _SIZES[:3]}
 
 GROUPS = {
-    "prefill": _crossed(Case("hopper", ""), form=_MASKS, sizes=_SIZES, **_ANY),
+    "prefill": [
+        # No table fits in shared memory beside the widest tiles.
+        replace(case, sizes=(128, 128)) if case.form in ("table", "log_buckets") and case.sizes[0] > 128 else case
+        for case in _crossed(Case("hopper", ""), form=_MASKS, sizes=_SIZES, **_ANY)
+    ],
     "matrices": [
         case
         for size, forms in ((64, _MATRICES), (128, _MATRICES), (256, _MATRICES[:3]))  # or no plan fits
