@@ -116,17 +116,16 @@ layers.* (4 sites: 0 to 3)
 
 pool
   Source  models.py:LINE
-  Declined  the weights are returned
-  Hint  if nothing needs that, drop it, as with need_weights=False or
-            output_attentions=False, or remove the graph break that keeps them;
-            otherwise it runs as written, with its scores in memory
+  Declined  the weights are changed key by key after the softmax
+  Hint  there is no kernel for this form, so it runs as written, with its
+            scores in memory
 
 Where  Variant  Sites  HBM before  HBM after  Fused time
 ----
 layers.*  prefill  4  8.91 GB  <= 83.9 MB  <= TIME
-pool  declined  1  2.19 GB  2.19 GB  -
+pool  declined  1  2.73 GB  2.73 GB  -
 ----
-Total  5  11.1 GB  <= 2.27 GB  <= TIME
+Total  5  11.6 GB  <= 2.81 GB  <= TIME
 
 fuseattn fused 4 of 5 attention sites.
 Before is eager's traffic, op by op. Shapes are [batch x heads, length, size].

@@ -17,23 +17,23 @@ def head(seq=8192):
 
 
 class Layer(nn.Module):
-    def __init__(self, returns_weights=False):
+    def __init__(self, sharpens=False):
         super().__init__()
-        self.returns_weights = returns_weights
+        self.sharpens = sharpens
 
     def forward(self, q, k, v, padding):
         position = torch.arange(k.shape[2], device=q.device)
         hidden = (position > position[:, None]) | padding[:, None, None]
         k, v = k.repeat_interleave(4, 1), v.repeat_interleave(4, 1)
         weights = F.dropout((q @ k.mT / 8).masked_fill(hidden, -inf).softmax(-1), 0.1, training=False)
-        return (weights @ v, weights) if self.returns_weights else weights @ v
+        return (weights.square() if self.sharpens else weights) @ v
 
 
 class Stack(nn.Module):
     def __init__(self, last):
         super().__init__()
         self.layers, self.last = nn.ModuleList(Layer() for _ in range(4)), last
-        self.add_module(last, Layer(returns_weights=True))
+        self.add_module(last, Layer(sharpens=True))
 
     def forward(self, q, k, v, *, padding):
         return [layer(q, k, v, padding) for layer in (*self.layers, getattr(self, self.last))]

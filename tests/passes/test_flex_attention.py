@@ -112,7 +112,7 @@ def test_against_torchs_kernel_with_the_largest_scores():
         return flex_attention(q, k, v, block_mask=blocks, return_aux=AuxRequest(lse=True, max_scores=True))
 
     args = qkv(1000, size=64, device="cuda", dtype=torch.float16)
-    got = torch.compile(program, backend=Recording(strict=True))(*args)
+    got = torch.compile(program, backend="fuseattn", options={"strict": True})(*args)
     torch.testing.assert_close(got, torch.compile(program)(*args), atol=3e-3, rtol=3e-3)
 
 

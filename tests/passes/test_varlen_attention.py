@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
+import fuseattn
 from support import Recording, assert_gradients_like_eager, gradients, positions, scores
 
 WINDOWS = [(-1, -1), (-1, 0), (5, 0), (3, 4), (-1, 2), (2, -1)]
@@ -72,15 +73,23 @@ def test_layers_share_one_schedule(planned_for_a_gpu):
     assert (len(backend.calls("attention")), len(backend.calls("tile_schedule"))) == (2, 1)
 
 
+def test_the_search_for_a_sequence_reads_no_view():
+    """On a GPU, Inductor would search from the start of the view's base."""
+    backend, lengths = Recording(), LENGTHS["equal"]
+    torch.compile(packed(lengths, (-1, -1)), backend=backend)(*operands(lengths))
+    (search,) = backend.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.searchsorted.Tensor)
+    assert search.args[0].target is torch.ops.aten._to_copy.default
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (70, 30)], ids=str)
 def test_against_torchs_kernel(window):
     lengths = [900, 30, 400, 1, 55], [1300, 0, 120, 70, 55]
-    program, backend = packed(lengths, window, "cuda", return_aux=AuxRequest(True)), Recording()
+    program = packed(lengths, window, "cuda", return_aux=AuxRequest(True))
     args = operands(lengths, 64, device="cuda", dtype=torch.float16)
-    compiled = torch.compile(program, backend=backend)
+    compiled = torch.compile(program, backend="fuseattn", options={"strict": True})  # Inductor finds the sequences
     with torch.no_grad():
         torch.testing.assert_close(compiled(*args), program(*args), atol=3e-3, rtol=3e-3)
     got, want = (gradients(lambda *x, call=call: call(*x)[0], args)[1] for call in (compiled, program))
     torch.testing.assert_close(got, want, atol=2e-2, rtol=1e-2)
-    assert [site.fused for site in backend.sites] == [True, True]
+    assert [site.fused for site in fuseattn.explain(program, *args).sites] == [True]

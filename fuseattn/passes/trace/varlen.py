@@ -31,7 +31,8 @@ def _visible_keys(
 ) -> tuple[Tensor, ...]:
     """The first and the last for each query. A window lies around the diagonal that ends at a sequence's last key."""
     query, ends = torch.arange(queries, device=query_bounds.device, dtype=torch.int32), query_bounds[1:]
-    sequence = torch.searchsorted(ends, query, right=True).clamp(max=ends.shape[0] - 1)
+    # Widened for the sake of a copy: on a GPU, Inductor's `searchsorted` ignores the offset of a view.
+    sequence = torch.searchsorted(ends.long(), query.long(), right=True).clamp(max=ends.shape[0] - 1)
     first, last = key_bounds[sequence], key_bounds[sequence + 1] - 1
     diagonal = query + (last + 1 - ends[sequence])
     first = first if before < 0 else first.maximum(diagonal - before)
