@@ -41,6 +41,7 @@ class Spec:
     latent: bool = False  # whether a key is its value, followed by the features of K
     tf32: bool = False  # whether float32 matmuls follow `torch.set_float32_matmul_precision`, which SDPA's do not
     residual: bool = False  # whether the backward pass gets more bits of a 16-bit result: see `residual.py`
+    passes_tangents: bool = False  # whether its derivative is the program's in forward mode too: no detach was left out
 
     def __post_init__(self) -> None:
         _check_root("score", self.score, SCORE_READS | {"score"})

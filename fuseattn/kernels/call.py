@@ -1,4 +1,4 @@
-"""The calls that forward kernels serve: an attention, its matrix of weights, and the scan of a mask.
+"""The calls that forward kernels serve: an attention, its weights, its tangent, and the scan of a mask.
 
 Every kind of call has a `device`, `bindings` that name its arguments for a `LaunchPlan`, and a `cache_key`. Calls with
 equal keys share a plan.
@@ -115,6 +115,28 @@ class Matrix(Call):
 
     def cache_key(self) -> Hashable:
         return Matrix, super().cache_key()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tangent(Call):
+    """The forward-mode derivative of a core. `out` takes the tangent of its result, and `row_out` that of its sum."""
+
+    primal: Tensor  # the core's result
+    statistics: Tensor
+    d_q: Tensor
+    d_k: Tensor
+    d_v: Tensor
+    slots: tuple[tuple[int, int], ...]  # of each captured tensor that has a tangent, and of that tangent
+
+    @property
+    def further_operands(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in ("primal", "statistics", "d_q", "d_k", "d_v")}
+
+    def bindings(self) -> dict[str, Any]:
+        return super().bindings() | self.further_operands
+
+    def cache_key(self) -> Hashable:
+        return Tangent, super().cache_key(), self.slots, *map(layout_of, self.further_operands.values())
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from .absorb.prologue import with_prologues
 from .listing.lookalikes import is_feed_forward
 from .listing.outline import Outline
 from .match.contractions import Candidate
+from .match.legality import passes_tangents
 from .match.matcher import match
 from .match.parts import check_whole, may_be_joined
 from .match.result import Match, NoMatch
@@ -100,7 +101,7 @@ class Fuser:
         for found in matches:
             self._check_gain(found, planner)
         parts = [Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch=False) for found in matches]
-        self._splicer.splice(*map(_site_of, parts))
+        self._splicer.splice(*map(self._site_of, parts))
         return parts
 
     def _fused_alone(self, candidate: Candidate) -> Fused | NoMatch:
@@ -130,13 +131,12 @@ class Fuser:
         def splice(found: Match) -> Fused:
             fused = Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch)
             if not (defers and is_left_to_torch):
-                self._splicer.splice(_site_of(fused))
+                self._splicer.splice(self._site_of(fused))
             return fused
 
-        # The backward pass reads the operands and the result as the matmuls see them, as do readouts and sharding.
-        if not (
-            defers or plain.trains or plain.attentions[0].readouts or plain.attentions[0].sharding.mesh is not None
-        ):
+        # Derivatives read the operands and the result as the matmuls see them, as do readouts and sharding.
+        is_differentiated, first = plain.trains or candidate.second.result.step.has_tangents, plain.attentions[0]
+        if not (defers or is_differentiated or first.readouts or first.sharding.mesh is not None):
             before = self._next_step.get(candidate.second.result)
             widest = with_epilogue(plain, candidate, self._sizes, siblings, before, planner.pays)
             widest = with_prologues(self._with_cache_loads(plain, widest, planner), self._sizes, planner.pays)
@@ -144,6 +144,12 @@ class Fuser:
                 with contextlib.suppress(Refusal):
                     return splice(widest)
         return splice(plain)
+
+    def _site_of(self, fused: Fused) -> Site:
+        """A copy from `fuse` may be given dual tensors at any call."""
+        may_be_dual = fused.match.result.value.step.has_tangents or not self._options.is_for_inductor
+        passes = may_be_dual and passes_tangents(fused.match)
+        return Site(fused.match, [replace(choice, passes_tangents=passes) for choice, _, _ in fused.plans])
 
     def _suits_torch(self, candidate: Candidate) -> bool:
         """Where torch has no fused kernel for a call, as with dropout on a CPU, it builds the matrix of scores."""
@@ -172,10 +178,6 @@ class Fuser:
         )
         pays = in_place is longer or planner.reads_in_place(in_place.attentions[0], longer.attentions[0])
         return in_place if pays else longer
-
-
-def _site_of(fused: Fused) -> Site:
-    return Site(fused.match, [choice for choice, _, _ in fused.plans])
 
 
 def _is_torchs(candidate: Candidate) -> bool:

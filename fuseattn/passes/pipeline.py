@@ -151,7 +151,7 @@ class _Rewrite:
             raise Refusal("it is torch's own attention, and take_over_sdpa is off", "turn that option on")
         if any(is_unknown_subclass(operand.fake) for operand in candidate.second.operands):
             raise Refusal("its tensors are of a subclass", "run the attention on plain tensors or DTensors")
-        legality.check_plain_step(candidate.second.result.step)  # or a tangent would pass for a use of the weights
+        legality.check_plain_step(candidate.second.result.step, self.trace)  # or tangents would pass for other uses
         if isinstance(spliced := self.fuser.fused(candidate), NoMatch):
             return spliced
         return [outcome for fused in spliced for outcome in self._fusions(fused, nodes, spliced[-1].match.result.value)]

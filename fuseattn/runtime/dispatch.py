@@ -17,20 +17,28 @@ from ..cost.problem import Problem
 from ..errors import logger, warn_of_fallback
 from ..kernels import devices
 from ..kernels.backward.call import Backward
-from ..kernels.call import Call, Matrix, Scan
+from ..kernels.call import Call, Matrix, Scan, Tangent
 from ..kernels.common.schedule_plan import scan_plan
 from ..kernels.family import Plan
 from ..kernels.launch_plan import LaunchPlan
 from ..kernels.portable.matrix.plan import matrix_plan
+from ..kernels.portable.tangent.plan import tangent_plan
 from ..kernels.problems import problem_of
-from ..kernels.reference import backward, forward, schedule
+from ..kernels.reference import backward, forward, schedule, tangent
 from . import autotune, families, widening
 from .compiler import Compiler
 from .executor import Launch, executable
 
 AnyCall = Call | Backward | Scan
-_REFERENCE: dict[type, Launch] = {Call: forward.run, Backward: backward.run, Scan: schedule.run}
-_REFERENCE[Matrix] = forward.store_weights
+_REFERENCE: dict[type, Launch] = {
+    Call: forward.run,
+    Backward: backward.run,
+    Scan: schedule.run,
+    Matrix: forward.store_weights,
+    Tangent: tangent.run,
+}
+# The kinds of call that have one kernel, and so no families.
+_PLANS: dict[type, Callable[[Any, Gpu], LaunchPlan]] = {Matrix: matrix_plan, Tangent: tangent_plan}
 _MAX_PREPARED = 2048  # every length of a prompt makes an entry
 _this_thread = threading.local()
 
@@ -108,8 +116,8 @@ class Dispatcher:
         if isinstance(call, Scan):
             yield _Attempt("the scan of a mask", lambda: scan_plan(call))
             return
-        if isinstance(call, Matrix):
-            yield _Attempt("the kernel that stores weights", lambda: matrix_plan(call, self.gpu_of(call.device)))
+        if plan := _PLANS.get(type(call)):
+            yield _Attempt(f"the {type(call).__name__.lower()} kernel", lambda: plan(call, self.gpu_of(call.device)))
             return
         problem, gpu = problem_of(call), self.gpu_of(call.device)
         cramped = replace(problem, tma=False), replace(gpu, shared_bytes=gpu.shared_bytes // 3)

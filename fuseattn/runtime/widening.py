@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..ir.evaluate import Captured
 from ..kernels.backward.call import Backward
-from ..kernels.call import Call, Scan
+from ..kernels.call import Call, Scan, Tangent
 
 
 def holds_bfloat16(call: Call | Backward | Scan) -> bool:
@@ -40,7 +40,9 @@ def _captured(captured: Captured) -> Captured:
 
 def _forward(call: Call) -> Call:
     q, k, v, out = (tensor.float() for tensor in (call.q, call.k, call.v, call.out))
-    return replace(call, q=q, k=k, v=v, captured=_captured(call.captured), out=out)
+    further: dict[str, Any] = call.further_operands if isinstance(call, Tangent) else {}
+    further = {name: tensor.float() for name, tensor in further.items()}
+    return replace(call, q=q, k=k, v=v, captured=_captured(call.captured), out=out, **further)
 
 
 def _empty(gradient: Tensor) -> Tensor:

@@ -41,6 +41,15 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Also in a level that a traced graph has opened."""
+    return torch._unpack_dual(tensor, 0) if tensor.is_floating_point() else (tensor, None)
+
+
+def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    return torch._make_dual(primal, tangent, 0)
+
+
 def wrap_checkpoint_policy(body: fx.GraphModule, decide: Callable[..., Any]) -> None:
     """If this is a selective checkpoint's body, `decide(policy, context, op, ...)` answers in place of its policy."""
     if (original := body.meta.get("_checkpoint_context_fn")) is not None:

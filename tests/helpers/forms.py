@@ -391,3 +391,17 @@ def with_readout(name):
         return READOUTS[name](p).to(v.dtype), p.to(v.dtype) @ v
 
     return program
+
+
+def with_jvp(program):
+    """Along every argument that is a float."""
+
+    def differentiated(*args):
+        def of_floats(*floats):
+            given = iter(floats)
+            return program(*[next(given) if x.is_floating_point() else x for x in args])
+
+        floats = [x for x in args if x.is_floating_point()]
+        return torch.func.jvp(of_floats, (*floats,), (*[x.nan_to_num(0, 0, 0).sin() for x in floats],))
+
+    return differentiated

@@ -17,6 +17,7 @@ pytest.importorskip("triton")
         ("test_arithmetic.py", ""),
         ("test_gradient_accuracy.py", ""),
         ("test_float32.py", ""),
+        ("test_tangent.py", ""),
         ("../passes/test_caches.py", "(-1- and not latent) or (16-1- and tensor)"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Forward-mode and second derivatives, which the operators lack: each is eager's or an error, and never zero."""
+"""Second derivatives, which the operators lack: each is an error, and never zero."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import fuseattn
-from support import Recording, qkv
+from support import qkv
 
 
 def attend(q, k, v, bias):
@@ -30,67 +30,17 @@ def tangent(function, args, which):
         return forward_ad.unpack_dual(function(*duals)).tangent
 
 
-def assert_declined_for_tangents(sites):
-    assert sites and all(site.reason == "it runs under forward-mode differentiation" and site.hint for site in sites)
-
-
-@pytest.mark.parametrize("which", range(4))
-def test_a_site_inside_a_dual_level_is_declined(which):
-    backend, args = Recording(), arguments()
-    got = torch.compile(tangent, backend=backend, fullgraph=True)(attend, args, which)
-    assert_close(got, tangent(attend, args, which))
-    assert_declined_for_tangents(backend.sites)
-
-
-def test_a_site_under_jvp_is_declined():
-    def program(*args):
-        return torch.func.jvp(attend, args, tuple(x.sin() for x in args))
-
-    backend, args = Recording(), arguments()
-    assert_close(torch.compile(program, backend=backend, fullgraph=True)(*args), program(*args))
-    assert_declined_for_tangents(backend.sites)
-
-
-def test_a_site_after_a_dual_level_fuses():
-    def program(q, k, v, bias):
-        return attend(tangent(torch.exp, [q], 0), k, v, bias)
-
-    backend, args = Recording(), arguments()
-    assert_close(torch.compile(program, backend=backend, fullgraph=True)(*args), program(*args))
-    assert [site.fused for site in backend.sites] == [True]
-
-
-def test_dual_inputs_of_a_compiled_function_keep_their_tangents():
-    compiled, args = torch.compile(attend, backend="fuseattn"), arguments()
-    assert_close(tangent(compiled, args, 2), tangent(attend, args, 2))
-
-
-@pytest.mark.parametrize("learn", [False, True])
-@pytest.mark.parametrize("which", range(4))
-def test_the_operators_refuse_tangents(which, learn):
-    args = arguments(learn)
-    fused = fuse(args)
-
-    def of_one(x):
-        return fused(*args[:which], x, *args[which + 1 :])
-
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        tangent(fused, args, which)
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        torch.func.jvp(of_one, (args[which],), (args[which],))
-
-
-def test_a_tangent_that_passes_the_operator_by_is_kept():
-    args, gate = arguments(), torch.randn(16)
-    fused = fuse(args)
-    assert_close(torch.func.jvp(lambda x: fused(*args) * x, (gate,), (gate,))[1], attend(*args) * gate)
-
-
 def test_the_backward_operator_refuses_tangents():
     args = arguments(learn=True)
     out = fuse(args)(*args)
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         tangent(lambda upstream: torch.autograd.grad(out, args[0], upstream)[0], [torch.ones_like(out)], 0)
+
+
+def test_a_tangent_has_no_gradient():
+    args = arguments(learn=True)
+    with pytest.raises(NotImplementedError, match="tangent of fused attention has no gradient"):
+        tangent(fuse(args), args, 0).sum().backward()
 
 
 def penalised(function, args, wrt):

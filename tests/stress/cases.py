@@ -10,7 +10,7 @@ import torch
 
 from caches import CACHES, in_pages, latent, over_cache
 from dispatchers import forcing, forcing_backward, of
-from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_readout
+from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_jvp, with_readout
 from fuseattn.passes import planning
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -43,11 +43,12 @@ class Case:
     residual: bool = False
     deterministic: bool = False
     carries: bool = False  # whether a backward program carries dQ through all of a head's keys
+    tangents: bool = False  # whether the program gives its forward-mode derivative too
 
     def __str__(self):
         words = [self.forward, self.form, "x".join(map(str, self.sizes)), str(self.dtype)[6:], self.layout, self.data]
         words += [f"backward_{self.backward}"] * bool(self.backward)
-        flags = ("learns", "residual", "deterministic", "carries")
+        flags = ("learns", "residual", "deterministic", "carries", "tangents")
         return "-".join(words + [flag for flag in flags if getattr(self, flag)])
 
     def build(self, device):
@@ -67,7 +68,7 @@ class Case:
             read, stored = CACHES[self.form](k, v)
             return over_cache(read), (q, lengths, *stored)
         program, extras = (FORMS | LEARNED | ABSORBED | NO_SOFTMAX)[self.form](q, k)
-        return program, (q, k, v, *extras)
+        return with_jvp(program) if self.tangents else program, (q, k, v, *extras)
 
     @contextlib.contextmanager
     def planned(self):
@@ -279,6 +280,12 @@ GROUPS = {
         Case("hopper", "entropy", sizes=(64, 64), dtype=F16),
         Case("hopper", "weights", (2, 8, 4), layout="amid_nans", data="rising"),
     ],
+    "tangents": _crossed(
+        Case("hopper", "", (2, 16, 8), tangents=True),
+        form=("dense", "causal", "documents"),
+        sizes=_alike(64, 128, 80),
+        data=("normal", "sink"),
+    ),
     "deterministic": _crossed(
         Case("hopper", "", backward="hopper", deterministic=True), form=("causal", "dense"), sizes=_alike(64, 256)
     ),

@@ -34,7 +34,7 @@ class ScoreInputs(NamedTuple):
     key_vectors: Any = None  # the results of `key_vectors`, in the Hopper kernels
     query_vectors: Any = None  # those of `query_vectors`, in the Hopper backward kernel
     staged: Any = None  # the tile of a bias or mask that came by TMA
-    source: Any = None  # the result of `source`, in the kernel of a learned tensor
+    source: Any = None  # the result of `source`, in the kernel of a learned tensor; or the tangent of `dots`
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from ...ir.analysis.shifts import differentiates_max
 from ...ir.derivatives import takes_gradients
 from ...ir.expr import Expr
 from ..index.strided import View
 from ..trace import refusal
 from ..trace.dropout import mask_is_read
+from ..trace.duals import is_differentiated
 from ..trace.refusal import Refusal
-from ..trace.values import Step, Value
+from ..trace.values import Step, Trace, Value
+from .result import Match
 
 
 def check_shared_parts(
@@ -27,10 +30,32 @@ def check_shared_parts(
             raise refusal.mixed_grad_modes(view.value)
 
 
-def check_plain_step(step: Step) -> None:
-    """The operators have neither a forward-mode derivative nor a batching rule."""
-    if step.has_tangents:
-        hint = "differentiate in reverse mode, or run an attention that needs no tangent outside the dual level"
-        raise Refusal("it runs under forward-mode differentiation", hint)
+def check_plain_step(step: Step, trace: Trace) -> None:
+    """The operators have no batching rule, and their tangents no derivative."""
+    if step.has_tangents and trace.tangents is None:
+        raise no_tangents("it runs under forward-mode differentiation that is nested, or was begun outside its graph")
+    if step.has_tangents and is_differentiated(trace.tangents or []):
+        hint = f"if no gradient should flow through the tangent, detach it; otherwise {refusal.RUNS_AS_WRITTEN}"
+        raise Refusal("its forward-mode derivative needs a gradient", hint)
     if step.transformed:
         raise Refusal("it runs under vmap or another transform of torch.func", "give the tensors a batch axis instead")
+
+
+def no_tangents(reason: str) -> Refusal:
+    return Refusal(reason, "differentiate in reverse mode, or run an attention that needs no tangent outside the level")
+
+
+def passes_tangents(match: Match) -> bool:
+    """Whether the operator's forward-mode derivative is the program's. Unlike a detach, `no_grad` lets tangents by."""
+    end = match.result.value.step
+    passed = (*match.region, *match.bypassed)
+    if any(_stops_a_tangent(x) or x.hides_gradients or x.grad_enabled != end.grad_enabled for x in passed):
+        return False
+    return not any(x.readouts or x.sharding.mesh or differentiates_max(x.spec) for x in match.attentions)
+
+
+def _stops_a_tangent(value: Value) -> bool:
+    """torch also detaches what a factory such as `arange` makes."""
+    if value.name != "detach" or not value.dtype.is_floating_point:
+        return False
+    return value.inputs[0].op is None or bool(value.inputs[0].inputs)

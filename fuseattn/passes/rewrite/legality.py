@@ -6,9 +6,6 @@ from collections.abc import Collection, Iterable
 
 import networkx as nx
 
-from ..match.legality import (
-    check_plain_step,
-)
 from ..trace import refusal
 from ..trace.refusal import Refusal
 from ..trace.values import Step, Trace, Value
@@ -50,7 +47,6 @@ def check_replaceable(
     steps = {value.step for value in (*region, *stale)}
     if any(step.node.graph is not end.node.graph for step in steps):
         raise refusal.crosses_subgraph()
-    check_plain_step(end)
     for value in stale:
         if value.fake.requires_grad and not trains:
             raise refusal.mixed_grad_modes(value)

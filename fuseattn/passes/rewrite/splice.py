@@ -19,6 +19,7 @@ from ...ir.primitives import Scalar
 from ...ir.text import mask_text, spec_text
 from ...torch_private.dynamo import guards_are_checked
 from ..index.lowering import Slots
+from ..match.legality import check_plain_step, no_tangents
 from ..match.result import Attention, Match
 from ..sharding.shards import Sharding
 from ..trace import subgraphs
@@ -48,6 +49,7 @@ class Choice:
     # The fields of the spec that are settled only once the site is planned:
     tf32: bool = False
     residual: bool = False
+    passes_tangents: bool = False
     readout_tile: tuple[int, int] | None = None  # of the schedule of any second pass
 
 
@@ -81,6 +83,7 @@ class Splicer:
         legality.check_replaceable(
             stale, [x for attention in attentions for x in attention.inputs], region, end, trains
         )
+        check_plain_step(end, self._trace)
         if stored:
             legality.check_read_late(stale, self._trace, end)
         if end in self._ends:
@@ -97,6 +100,9 @@ class Splicer:
                 for home, _ in value.homes
                 if home.graph is emit.graph and self._later_users(home, end)
             ]
+            stops_tangents = any(x.target in (aten.detach.default, torch.ops.fuseattn.copy.default) for x in emit.added)
+            if end.has_tangents and (stops_tangents or not all(x.passes_tangents for s in sites for x in s.choices)):
+                raise no_tangents("under forward-mode differentiation, a part of it is detached, read or overwritten")
             if not moves:
                 raise Refusal(
                     "no node of the graph holds its result alone", "take the tensor out of the module's tuple"
@@ -214,7 +220,7 @@ def _emit_call(
             check,
             functools.partial(emit_check, check=check, attention=attention, followed=match.bypassed),
         )
-    spec = replace(attention.spec, tf32=choice.tf32, residual=choice.residual)
+    spec = replace(attention.spec, tf32=choice.tf32, residual=choice.residual, passes_tangents=choice.passes_tangents)
     arguments = (
         *operands,
         *_captured(emit, attention.slots, device, attention.sharding),

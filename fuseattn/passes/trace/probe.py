@@ -19,6 +19,7 @@ from ...torch_private.operators import HigherOrderOperator, assert_metadata
 from ...torch_private.tensors import is_subclass
 from . import dropout, flex, locate, subgraphs
 from .decompositions import FLEX
+from .duals import Primals, is_first_order
 from .recorder import Recorder, tensors_in
 from .values import BOUNDARY, Step, Subgraph, Trace, Value, size_of
 
@@ -91,6 +92,10 @@ class _Probe(fx.Interpreter):
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
         self._recorder, self._trace, self._duals = recorder, trace, duals
+        is_root = not trace.symbols
+        self._primals = Primals(recorder) if is_root and is_first_order(module.graph) and not duals.is_open else None
+        if self._primals:
+            trace.tangents = self._primals.tangents
         self._symbols = trace.symbols.setdefault(module.graph, {})
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -154,6 +159,8 @@ class _Probe(fx.Interpreter):
     def _result_of(self, node: fx.Node) -> Any:
         if (at := subgraphs.position_of_subgraph(node)) is not None:
             return self._descend(node, at)
+        if self._primals and self._primals.stands_in_for(node):
+            return self._primals.result_of(node, self.fetch_args_kwargs_from_env(node)[0])
         higher_order = isinstance(node.target, HigherOrderOperator)
         example = example_of(node)
         if higher_order and locate.target_name(node) == FLEX and (results := self._flex_attention(node, example)):

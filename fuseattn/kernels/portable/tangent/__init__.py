@@ -1,0 +1,1 @@
+"""The forward-mode derivative."""
