@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,30 +15,11 @@ from ..ir.spec import Spec
 from ..ir.text import parse_mask, parse_policy, parse_spec
 from ..kernels.call import Call, Scan, Schedule, slot_names
 from ..kernels.common.schedule_plan import table_shape
-from ..runtime.shortcuts import Request, serve
-from ..torch_private.launch import operators_are_observed
-from ..torch_private.operators import OpOverload
+from ..runtime.shortcuts import Invocation, Request
 from .autograd import register_autograd
+from .registry import define, library
 
-library = torch.library.Library("fuseattn", "DEF")
 SITE_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] scalars, str spec"
-DIRECT = "direct"  # an attribute of each of these operators, for callers that need no autograd
-DIRECT_OPERATORS: list[OpOverload] = []
-
-
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """`real` must take its arguments by the schema's names too. AOTInductor gives it None for an empty list."""
-    # Without this tag Inductor may expand a broadcast mask to its full size.
-    name = library.define(schema, tags=(torch.Tag.needs_exact_strides,))
-    library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fuseattn::{name}", fake, lib=library)
-    operator, undecorated = getattr(torch.ops.fuseattn, name).default, inspect.unwrap(real)
-
-    def direct(*args: Any, **kwargs: Any) -> Any:
-        return (operator if operators_are_observed() else undecorated)(*args, **kwargs)
-
-    setattr(operator, DIRECT, direct)
-    DIRECT_OPERATORS.append(operator)
 
 
 def empty_results(
@@ -72,14 +51,14 @@ def _attention(
     spec: str,
     schedule: Tensor | None = None,
     tile: Sequence[int] = (),
-) -> tuple[Tensor, ...]:
+) -> Invocation:
     tensors, scalars, tile = tensors or (), scalars or (), tile or ()
 
     def request() -> Request:
         out, row_out = empty_results(q, k, v, tensors, scalars, spec)
         return forward_request({"out": out, "row_out": row_out}, q, k, v, tensors, scalars, spec, schedule, tile)
 
-    return (*serve(("attention", spec, (*scalars,), *tile), (q, k, v, schedule, *tensors), request),)
+    return Invocation(("attention", spec, (*scalars,), *tile), (q, k, v, schedule, *tensors), request)
 
 
 def forward_request(
@@ -130,7 +109,7 @@ def _tile_schedule(
     sizes: Sequence[int],
     tile: Sequence[int],
     device: torch.device,
-) -> Tensor:
+) -> Invocation:
     """`sizes` is (batch, head, group, queries, keys), with one for an axis that the mask ignores."""
     tensors, scalars = tensors or (), scalars or ()
 
@@ -139,7 +118,7 @@ def _tile_schedule(
         scan = Scan(parse_mask(mask), (sizes[3], sizes[4]), (tile[0], tile[1]), Captured(tensors, scalars), table)
         return Request(scan if table.numel() else None, slot_names(tensors), {"table": table})
 
-    return serve(("tile_schedule", mask, device, (*scalars,), *sizes, *tile), tensors, request)[0]
+    return Invocation(("tile_schedule", mask, device, (*scalars,), *sizes, *tile), tensors, request)
 
 
 def _no_backward(*_: object) -> None:

@@ -15,9 +15,10 @@ from ..ir.expr import SCORE
 from ..ir.text import parse_policy, parse_spec
 from ..kernels.backward.call import Backward
 from ..kernels.call import Call, slot_names
-from ..runtime.shortcuts import Request, serve
-from .attention import SITE_ARGUMENTS, define, empty_results, forward_request, library
+from ..runtime.shortcuts import Invocation, Request
+from .attention import SITE_ARGUMENTS, empty_results, forward_request
 from .autograd import register_autograd
+from .registry import TAGS, define, library
 
 
 def _empty_forward(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,7 +37,7 @@ def _forward(
     schedule: Tensor | None,
     tile: Sequence[int],
     copies: bool,
-) -> tuple[Tensor, ...]:
+) -> Invocation:
     tensors, scalars, tile = tensors or (), scalars or (), tile or ()
 
     def request() -> Request:
@@ -44,7 +45,7 @@ def _forward(
         names = "out", "row_out", "copy" if copies else "no_copy"
         return forward_request(dict(zip(names, _empty_forward(*site, copies), strict=True)), *site)
 
-    return (*serve(("forward", spec, copies, (*scalars,), *tile), (q, k, v, schedule, *tensors), request),)
+    return Invocation(("forward", spec, copies, (*scalars,), *tile), (q, k, v, schedule, *tensors), request)
 
 
 def empty_gradient(operand: Tensor) -> Tensor:
@@ -63,7 +64,6 @@ def _empty_backward(q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], 
     ]
 
 
-@torch.compiler.disable  # a compiled function may call `backward`, and Dynamo would then trace this
 def _backward(
     q: Tensor,
     k: Tensor,
@@ -76,7 +76,7 @@ def _backward(
     d_out: Tensor,
     d_statistics: Tensor | None,
     wanted: Sequence[bool],
-) -> list[Tensor]:
+) -> Invocation:
     d_sum = None if d_statistics is None else d_statistics[..., 1:2]
 
     def request() -> Request:
@@ -91,7 +91,8 @@ def _backward(
         inputs = *differentiated, "out", "row_out", "d_out", "d_sum"
         return Request(Backward(forward, d_out, d_sum, d_q, d_k, d_v, learned), inputs, gradients)
 
-    return serve(("backward", spec, (*scalars,), *wanted), (q, k, v, *tensors, out, statistics, d_out, d_sum), request)
+    given = q, k, v, *tensors, out, statistics, d_out, d_sum
+    return Invocation(("backward", spec, (*scalars,), *wanted), given, request)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -138,9 +139,12 @@ define(
     " bool[] wanted) -> Tensor[]",
     _backward,
     _empty_backward,
+    is_backward=True,
 )
 # Inductor removes a plain clone, and would then save the very input that the graph overwrites.
-define("copy(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+library.define("copy(Tensor x) -> Tensor", tags=TAGS)
+library.impl("copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("fuseattn::copy", torch.empty_like, lib=library)
 register_autograd(library, "attention_forward", _differentiate, _save)
 register_autograd(library, "attention_backward", _no_second_derivative)
 register_autograd(library, "copy", lambda _, gradient: gradient)

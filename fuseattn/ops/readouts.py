@@ -20,9 +20,10 @@ from ..ir.text import mask_text, parse_policy, parse_spec, spec_text
 from ..ir.training import core
 from ..kernels.call import Matrix, slot_names
 from ..kernels.common.layouts import sizes_read
-from ..runtime.shortcuts import Request, serve
-from .attention import check_captured, define, library
+from ..runtime.shortcuts import Invocation, Request
+from .attention import check_captured
 from .autograd import register_autograd
+from .registry import define, library
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor[] tensors, SymInt[] scalars, str spec"
 _NARROWEST = 16  # features of a matmul
@@ -63,7 +64,7 @@ def _empty_matrix(q: Tensor, k: Tensor, tensors: Sequence[Tensor], scalars: Sequ
     return q.new_empty((*q.shape[:4], k.shape[3]), dtype=TORCH_DTYPES[parse_spec(spec).dtype])
 
 
-def _weights(q: Tensor, k: Tensor, tensors: Sequence[Tensor], scalars: Sequence[int], spec: str) -> Tensor:
+def _weights(q: Tensor, k: Tensor, tensors: Sequence[Tensor], scalars: Sequence[int], spec: str) -> Invocation:
     tensors, scalars = tensors or (), scalars or ()
 
     def request() -> Request:
@@ -75,7 +76,7 @@ def _weights(q: Tensor, k: Tensor, tensors: Sequence[Tensor], scalars: Sequence[
         call = Matrix(site, parse_policy(spec), q, keys, keys, captured, out, row_out=out[..., :0])
         return Request(call if out.numel() else None, ("q", "k", *slot_names(tensors)), {"out": out})
 
-    return serve(("weights", spec, (*scalars,)), (q, k, *tensors), request)[0]
+    return Invocation(("weights", spec, (*scalars,)), (q, k, *tensors), request)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

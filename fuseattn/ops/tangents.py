@@ -15,10 +15,11 @@ from ..ir.expr import AXES, Expr
 from ..ir.text import parse_policy, parse_spec, spec_text
 from ..ir.training import core, output_factor
 from ..kernels.call import Schedule, Tangent, slot_names
-from ..runtime.shortcuts import Request, serve
+from ..runtime.shortcuts import Invocation, Request
 from ..torch_private.autograd import make_dual, unpack_dual
-from .attention import SITE_ARGUMENTS, define, library
+from .attention import SITE_ARGUMENTS
 from .autograd import TANGENT_RULES, register_autograd
+from .registry import define, library
 
 _OPERANDS = ("q", "k", "v", "primal", "statistics", "d_q", "d_k", "d_v")
 
@@ -43,7 +44,7 @@ def _tangents(
     d_k: Tensor,
     d_v: Tensor,
     slots: Sequence[int],
-) -> tuple[Tensor, ...]:
+) -> Invocation:
     """Of the result and of the row's sum. The last `tensors` are the tangents of those in the `slots`."""
     tensors, scalars, tile, slots = tensors or (), scalars or (), tile or (), slots or ()
 
@@ -58,7 +59,7 @@ def _tangents(
         return Request(call if out.numel() else None, names, {"out": d_out, "row_out": d_sum})
 
     inputs = q, k, v, out, statistics, d_q, d_k, d_v, schedule, *tensors
-    return (*serve(("tangents", spec, (*scalars,), (*slots,), *tile), inputs, request),)
+    return Invocation(("tangents", spec, (*scalars,), (*slots,), *tile), inputs, request)
 
 
 def _of_core(q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], *others: Any) -> tuple[Tensor, ...]:
@@ -74,7 +75,14 @@ def _of_core(q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], *others
 
 
 def _of_site(
-    q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], scalars: Sequence[int], spec: str, *others: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensors: Sequence[Tensor],
+    scalars: Sequence[int],
+    spec: str,
+    schedule: Tensor | None = None,
+    tile: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor]:
     """As the core, between torch operators for what the kernel would have absorbed."""
     site, captured = parse_spec(spec), Captured(tensors, scalars)
@@ -91,7 +99,6 @@ def _of_site(
     k, v = (x.expand(*q.shape[:2], 1, -1, -1) for x in (k, v))
     k = torch.cat([v, k], -1) if site.latent else k
     plain = replace(site, operands=(None, None, None), latent=False)
-    schedule, tile = (*others, *(None, [])[len(others) :])
     text = spec_text(core(plain), parse_policy(spec))
     out, statistics, _ = _of_core(q, k, v, tensors, scalars, text, schedule, tile, False)
     state = {"row_max": statistics[..., :1].detach(), "row_sum": statistics[..., 1:2]}

@@ -15,7 +15,8 @@ from ..ir.expr import Expr
 from ..ir.spec import SpecError
 from ..ir.text import parse_policy, parse_spec, spec_text
 from ..ir.training import core, output_factor, over_ties
-from .attention import SITE_ARGUMENTS, library
+from .attention import SITE_ARGUMENTS
+from .registry import library
 
 
 class _OnlyGradient(torch.autograd.Function):

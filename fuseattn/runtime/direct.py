@@ -7,9 +7,9 @@ import functools
 import itertools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,67 +30,115 @@ from .bindings import value_of, viewed
 from .cuda_driver import Driver, LaunchConfig, launch_config
 from .parameters import Parameter, TensorMap, parameters_of
 
+Run = Callable[..., list[Tensor] | None]
+
 _KNOWN_ADDRESSES = 256  # for each descriptor. Layers share a launch, and torch's allocator repeats its addresses
+_LAUNCH = """
+def launch(call, numbers, {inputs}):
+    {addresses}
+    {steps}
+"""
+_SHORTCUT = """
+def bind(numbers, {constants}):
+    def run({inputs}):
+        {addresses}
+        if ({moves}) & 15 or current_device() != device:
+            return None
+        {results}
+        {steps}
+        return [{returned}]
+    return run
+"""
+
+
+class Place(NamedTuple):
+    """Where a shortcut finds an input: so many bytes after the first element of the tensor that it is given."""
+
+    name: str | None  # among the call's `bindings`, if the tensor is one
+    offset: int = 0
 
 
 class DirectLaunch:
     def __init__(self, plan: LaunchPlan, kernels: Sequence[Any], driver: Driver, device: torch.device) -> None:
         """`kernels` holds Triton's loaded kernel for each step that has one."""
-        self._driver, self._device = driver, device.index
+        self._driver = driver
         self._tensors = tuple(tensor.name for tensor in plan.bindings(Given))
         self._numbers = [*plan.bindings(Number), *plan.bindings(Stride)]
-        self._needs_call = bool(plan.bindings(WholeCall))
-        self._scope: dict[str, Any] = {"empty": driver.empty_strided, "viewed": viewed}
-        self._lines = [f"stream = {self._named(driver.current_stream)}({self._device})"]
-        self._addressed: set[str] = set()
-        self._functions: dict[tuple[str, ...], Callable[..., None]] = {}
+        self.needs_call = bool(plan.bindings(WholeCall))
+        of_torch = LaunchPlan(tuple(step for step in plan.steps if isinstance(step, TorchStep)))
+        self.given_to_torch = {tensor.name for tensor in of_torch.bindings(Given)}
+        self._scope: dict[str, Any] = {"empty": driver.empty_strided, "viewed": viewed, "device": device.index}
+        self._scope |= {"current_device": driver.current_device, "current_stream": driver.current_stream}
+        self._lines = ["stream = current_stream(device)"]
         for number, step in enumerate(plan.steps):
             for buffer in plan.allocated_before(number):
-                self._lines.append(
-                    f"{buffer.name} = empty(*{self._named((buffer.shape, buffer.strides, buffer.dtype))})"
-                )
+                layout = self._named((buffer.shape, buffer.strides, buffer.dtype))
+                self._lines += [f"{buffer.name} = empty(*{layout})", _address_line(buffer.name)]
             self._lines.append(
                 self._torch_line(step) if isinstance(step, TorchStep) else self._kernel_line(step, kernels[number])
             )
             self._lines += [f"del {buffer.name}" for buffer in plan.freed_after(number)]
+        addresses, steps = ("\n    ".join(lines) for lines in (map(_address_line, self._tensors), self._lines))
+        self._launch = self._defined(_LAUNCH.format(inputs=", ".join(self._tensors), addresses=addresses, steps=steps))
+        self._binder = functools.cache(self._new_binder)
 
     def __call__(self, call: Any) -> None:
         given = call.bindings()
-        self._function(self._tensors)(call, self._numbers_in(given), *map(given.get, self._tensors))
+        self._launch(call, self._numbers_in(given), *map(given.get, self._tensors))
 
-    def shortcut(self, call: Any, names: tuple[str, ...], results: Sequence[Tensor]) -> Callable[..., Any] | None:
-        """For calls with the very sizes and strides of this one: it takes their inputs, and allocates their results.
+    def shortcuts(self, call: Any, results: Mapping[str, Tensor]) -> Callable[[Sequence[Place], bool], Run]:
+        """For calls with the very sizes and strides of this one: from where their inputs lie, to what runs them.
 
-        `names` are those of the inputs and then of the results. It gives None while another device is current.
+        That allocates their results, though if so asked, all calls share those that are empty. It gives None while
+        another device is current, or for inputs that are otherwise aligned.
         """
-        if self._needs_call:
-            return None
-        launch, numbers = self._function(names), self._numbers_in(call.bindings())
-        layouts = [(tuple(result.shape), result.stride(), result.dtype) for result in results]
-        device, current_device, empty = self._device, self._driver.current_device, self._driver.empty_strided
+        given = call.bindings()
+        numbers, addresses = self._numbers_in(given), {name: given[name].data_ptr() for name in self._tensors}
+        layouts = {name: (tuple(result.shape), result.stride(), result.dtype) for name, result in results.items()}
+        empty = tuple(name for name, result in results.items() if not result.numel())
 
-        def run(*inputs: Tensor | None) -> list[Tensor] | None:
-            if current_device() != device:
-                return None
-            results = [*itertools.starmap(empty, layouts)]
-            launch(None, numbers, *inputs, *results)
-            return results
+        def shortcut(places: Sequence[Place], shares_empty: bool) -> Run:
+            offsets = {name: offset for name, offset in places if name and name in addresses}
+            shared = empty if shares_empty else ()
+            return self._binder(tuple(place.name for place in places), tuple(layouts), shared)(
+                numbers,
+                *offsets.values(),
+                *map(addresses.get, offsets),
+                *(
+                    self._driver.empty_strided(*layout) if name in shared else layout
+                    for name, layout in layouts.items()
+                ),
+            )
 
-        return run
+        return shortcut
+
+    def _new_binder(
+        self, inputs: tuple[str | None, ...], results: tuple[str, ...], shared: tuple[str, ...]
+    ) -> Callable[..., Run]:
+        read = [name for name in inputs if name in self._tensors]
+        constants = [f"{name}_{what}" for what in ("offset", "first_address") for name in read]
+        constants += [name if name in shared else f"{name}_layout" for name in results]
+        made = [f"{name} = empty(*{name}_layout)" for name in results if name not in shared]
+        made += [_address_line(name) for name in results if name in self._tensors]
+        joined = "\n        ".join
+        text = _SHORTCUT.format(
+            constants=", ".join(constants),
+            inputs=", ".join(name or f"_unused_{n}" for n, name in enumerate(inputs)),
+            addresses=joined(f"{_address_line(name)} + {name}_offset" for name in read),
+            moves=" | ".join(f"{name}_address - {name}_first_address" for name in read) or 0,
+            results=joined(made),
+            steps=joined(self._lines),
+            returned=", ".join(results),
+        )
+        return self._defined(text)
 
     def _numbers_in(self, given: dict[str, Any]) -> tuple[int, ...]:
         return tuple(value_of(number, given) for number in self._numbers)
 
-    def _function(self, names: tuple[str, ...]) -> Callable[..., None]:
-        if names not in self._functions:
-            defined: dict[str, Any] = {}
-            exec(
-                _compiled("\n    ".join([f"def launch(call, numbers, {', '.join(names)}):", *self._lines])),
-                self._scope,
-                defined,
-            )
-            self._functions[names] = defined["launch"]
-        return self._functions[names]
+    def _defined(self, text: str) -> Callable[..., Any]:
+        defined: dict[str, Callable[..., Any]] = {}
+        exec(_compiled(text), self._scope, defined)
+        return defined.popitem()[1]
 
     def _torch_line(self, step: TorchStep) -> str:
         def argument(binding: Any) -> str:
@@ -115,9 +163,6 @@ class DirectLaunch:
             return f"numbers[{self._numbers.index(value)}]"
         base, offset = (value.base, value.offset * value.dtype.itemsize) if isinstance(value, View) else (value, 0)
         assert isinstance(base, (Given, Buffer))
-        if base.name not in self._addressed:
-            self._addressed.add(base.name)
-            self._lines.append(f"{base.name}_address = {base.name}.data_ptr()")
         return f"{base.name}_address + {self._named(offset)}" if offset else f"{base.name}_address"
 
     def _named(self, value: Any) -> str:
@@ -125,6 +170,10 @@ class DirectLaunch:
         name = f"_{len(self._scope)}"
         self._scope[name] = value
         return name
+
+
+def _address_line(tensor: str) -> str:
+    return f"{tensor}_address = {tensor}.data_ptr()"
 
 
 @functools.lru_cache(maxsize=256)

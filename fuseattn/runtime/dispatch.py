@@ -52,7 +52,7 @@ class _OfThread(threading.local):
     """A thread's first call goes the long way, which gives it a CUDA context."""
 
     def __init__(self) -> None:
-        self.shortcuts: dict[Hashable, Callable[..., Any] | None] = {}  # see `shortcuts.py`
+        self.shortcuts: dict[Hashable, Any] = {}  # see `shortcuts.py` and `call_sites.py`
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from ..kernels.call import Call, layout_of
 from ..kernels.reference import forward, fused
 from ..torch_private.launch import numerical_settings
 from . import dispatch
-from .direct import DirectLaunch
+from .direct import DirectLaunch, Place, Run
 
-_MAX_SHORTCUTS = 1024  # for each thread. Every step over a growing cache makes one
+_MAX_SHORTCUTS = 4096  # for each thread. Every step over a growing cache makes one
 
 
 class Request(NamedTuple):
@@ -25,21 +25,45 @@ class Request(NamedTuple):
     results: Mapping[str, Tensor]  # that the call fills
 
 
-def serve(settings: Hashable, inputs: Sequence[Tensor | None], request: Callable[[], Request]) -> list[Tensor]:
-    """The operator's results. `settings` must hold its name, and all of its arguments that are not in `inputs`."""
+class Invocation(NamedTuple):
+    """An operator with its arguments."""
+
+    settings: Hashable  # its name, and all of its arguments that are not in `inputs`
+    inputs: Sequence[Tensor | None]
+    request: Callable[[], Request]
+
+
+class Shortcut(NamedTuple):
+    run: Run  # takes the `inputs`
+    # If the launch needs only the inputs' addresses: their names, and the same shortcut for other places.
+    names: Sequence[str] = ()
+    from_places: Callable[[Sequence[Place], bool], Run] | None = None
+
+
+def serve(invocation: Invocation) -> tuple[list[Tensor], Shortcut | None]:
+    """The operator's results, and the way to them for the next such call."""
+    settings, inputs, request = invocation
     dispatcher = dispatch.current()
     shortcuts = dispatcher.of_thread.shortcuts
     key = settings, numerical_settings(), *map(layout_of, inputs)
-    if (shortcut := shortcuts.get(key)) and (results := shortcut(*inputs)) is not None:
-        return results
+    if (shortcut := shortcuts.get(key)) and (results := shortcut.run(*inputs)) is not None:
+        return results, shortcut
     call, names, named_results = request()
     results = list(named_results.values())
     launch = None if call is None else dispatcher.run(call)
-    if len(shortcuts) >= _MAX_SHORTCUTS:
-        shortcuts.clear()
-    if isinstance(launch, DirectLaunch):
-        shortcuts[key] = launch.shortcut(call, (*names, *named_results), results)
+    if isinstance(launch, DirectLaunch) and not launch.needs_call:
+        from_places = launch.shortcuts(call, named_results)
+        run = from_places([*map(Place, names)], False)
+        remember(key, Shortcut(run, names, from_places if launch.given_to_torch.isdisjoint(names) else None))
     elif launch is forward.run and isinstance(call, Call):
         # One that gave way would likely do so again, and torch's kernel would then run twice at each call.
-        shortcuts[key] = None if key in shortcuts else fused.shortcut(call, results)
-    return results
+        by_torch = None if key in shortcuts else fused.shortcut(call, results)
+        remember(key, by_torch and Shortcut(by_torch))
+    return results, shortcuts.get(key)
+
+
+def remember(key: Hashable, shortcut: object) -> None:
+    shortcuts = dispatch.current().of_thread.shortcuts
+    if len(shortcuts) >= _MAX_SHORTCUTS:
+        shortcuts.clear()
+    shortcuts[key] = shortcut

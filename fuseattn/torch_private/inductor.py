@@ -6,7 +6,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -88,16 +88,44 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
-def call_by_attribute(op: OpOverload, attribute: str) -> None:
-    """Makes Inductor's Python wrappers call that attribute of the operator, in place of the operator."""
+class WrapperTensor(NamedTuple):
+    """An argument in Inductor's Python wrapper."""
+
+    base: str  # the variable that it is, or is a view of
+    layout: str  # with its type and device
+    hides_symbols: bool  # whether its layout has some that its own text does not show
+
+
+def call_by_attribute(
+    op: OpOverload, write: Callable[[list[str], list[str], list[WrapperTensor]], tuple[str, list[str]]]
+) -> None:
+    """Makes Inductor's Python wrappers call an attribute of the operator, in place of the operator.
+
+    `write` gives it and the arguments' text, from that of the positional and keyword arguments, and their tensors.
+    """
     from torch._inductor.codegen import custom_extern_kernel_codegen as registry
     from torch._inductor.codegen.wrapper import ExternKernelAllocLine
     from torch._inductor.virtualized import V
 
     name = f"torch.ops.{op}"
+    defaults = {f"{x.name}={x.default_value}" for x in op._schema.arguments if x.has_default_value()}
 
-    def write_call(node: Any, writeline: Callable[[Any], None]) -> None:
-        node.python_kernel_name = f"{name}.{attribute}"
-        writeline(ExternKernelAllocLine(V.graph.wrapper_code, node))
+    def described(x: Any) -> WrapperTensor:
+        sizes = *x.get_size(), *x.get_stride()
+        is_hidden = "reinterpret_tensor(" not in x.codegen_reference() and not all(map(_is_number, sizes))
+        return WrapperTensor(x.get_name(), f"{sizes} {x.get_dtype()} {x.get_device()}", is_hidden)
 
-    registry.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = registry.CustomCodegen(python=write_call)
+    class Line(ExternKernelAllocLine):
+        def codegen(self, code: Any) -> None:
+            node: Any = self.node
+            args, keywords = node.codegen_args(), [x for x in node.codegen_kwargs() if x not in defaults]
+            attribute, args = write(args, keywords, [*map(described, node.inputs)])
+            node.python_kernel_name = f"{name}.{attribute}"
+            self.wrapper._generate_extern_kernel_alloc_helper(node, args)
+
+    custom = registry.CustomCodegen(python=lambda node, writeline: writeline(Line(V.graph.wrapper_code, node)))
+    registry.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = custom
+
+
+def _is_number(size: Any) -> bool:
+    return isinstance(size, int) or size.is_Integer

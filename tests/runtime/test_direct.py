@@ -13,12 +13,12 @@ import torch
 from torch._inductor.utils import run_and_get_code
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dispatchers import changed
+from dispatchers import changed, forcing, of
 from forms import FORMS, attend
 from fuseattn.cost.gpus import GPUS
 from fuseattn.kernels.launch_plan import Descriptor, KernelStep
 from fuseattn.kernels.plan_builder import PlanBuilder
-from fuseattn.runtime import dispatch, executor
+from fuseattn.runtime import call_sites, dispatch, executor
 from fuseattn.runtime.bindings import value_of
 from fuseattn.runtime.compiler import Compiler, has_plain_launch
 from fuseattn.runtime.cuda_driver import LaunchConfig
@@ -196,7 +196,87 @@ def test_inductor_calls_past_the_dispatcher_unless_a_profiler_is_on():
     compiled, args = torch.compile(attend, backend="fuseattn"), qkv()
     _, sources = run_and_get_code(gradients, compiled, args)
     calls = re.findall(r"= torch\.ops\.fuseattn\.(\w+)\.default([.\w]*)\(", "".join(sources))
-    assert calls == [("attention_forward", ".direct"), ("attention_backward", ".direct")]
+    assert calls == [("attention_forward", ".at_call_site"), ("attention_backward", ".at_call_site")]
     with torch.profiler.profile() as profile:
         gradients(compiled, args)
     assert {"fuseattn::attention_forward", "fuseattn::attention_backward"} <= {event.name for event in profile.events()}
+
+
+def launched_by(driver, call, *args):
+    """The call's result, and all that it passed to the driver."""
+    driver.launches.clear()
+    return call(*args), {value for launch in driver.launches for value in launch.values}
+
+
+@pytest.fixture
+def served():
+    """The calls from generated code that went by their tensors' layouts."""
+    with mock.patch.object(call_sites, "serve", wraps=call_sites.serve) as serve:
+        yield serve
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_call_site_follows_the_buffers_of_its_views(dynamic, driver, served):
+    def program(packed, start):
+        q, k, v = packed[start:].unflatten(1, (3, 2, 16)).permute(1, 2, 0, 3)
+        return attend(q, k, v)
+
+    compiled = torch.compile(program, backend="fuseattn", dynamic=dynamic)
+    for length, start in [(40, 8)] * 4 + [(56, 8), (40, 16)] * 3:
+        packed = torch.empty(length + start, 96, dtype=torch.float16)
+        out, passed = launched_by(driver, compiled, packed, start)
+        assert {length, out.data_ptr(), *(packed[start, first:].data_ptr() for first in (0, 32, 64))} <= passed
+    assert served.call_count == 6  # twice for each length and start
+
+
+def test_arguments_that_were_one_tensor_may_become_two(driver, served):
+    backend, (q, k, v) = Recording(), (x[:, :, None] for x in qkv(dtype=torch.float16))
+    torch.compile(attend, backend=backend)(q, k, v)
+    call, spec = torch.ops.fuseattn.attention.default.at_call_site, backend.calls("attention")[0].args[5]
+    for operands in [(q, q, q)] * 3 + [(q, k, v)]:
+        _, passed = launched_by(driver, call, "site", operands, lambda x=operands: (*x, [], [], spec))
+        assert {x.data_ptr() for x in operands} <= passed
+    assert served.call_count == 2
+
+
+def test_a_call_site_notices_another_alignment_or_device(driver, served):
+    backend, (q, k, v) = Recording(), (x[:, :, None] for x in qkv(dtype=torch.float16))
+    torch.compile(attend, backend=backend)(q, k, v)
+    spec = backend.calls("attention")[0].args[5]
+
+    def is_served(*operands):
+        served.reset_mock()
+        torch.ops.fuseattn.attention.default.at_call_site("site", operands, lambda: (*operands, [], [], spec))
+        return served.called
+
+    assert [is_served(q, k, v) for _ in range(3)] == [True, True, False]
+    assert is_served(q, misaligned(k), v) and is_served(q, k, v) and not is_served(q, k, v)
+    driver.device = 1
+    assert is_served(q, k, v)
+
+
+def test_a_call_site_whose_plan_gives_a_view_to_torch_makes_it_each_time(driver, served):
+    compiled = torch.compile(lambda q, k, v: attend(q, k[..., 1:65], v), backend="fuseattn")
+    q, _, v = qkv(1024, heads=16, size=64, dtype=torch.float16)
+    with forcing(of("hopper")):
+        for _ in range(5):
+            served.reset_mock()
+            compiled(q, q.new_empty(2, 16, 1024, 72), v)
+    assert served.called
+
+
+def test_layers_share_a_call_site_in_both_passes(driver, served):
+    def layers(q, k, v):
+        for _ in range(6):
+            q = attend(q, k, v)
+        return q
+
+    compiled, args = torch.compile(layers, backend="fuseattn"), qkv(dtype=torch.float16)
+    gradients(compiled, args)  # torch watches a graph's first call
+    served.reset_mock()
+    gradients(compiled, args)
+    assert served.call_count < 12
+    gradients(compiled, args)
+    served.reset_mock()
+    (_, found), passed = launched_by(driver, gradients, compiled, args)
+    assert not served.called and found[0].data_ptr() in passed

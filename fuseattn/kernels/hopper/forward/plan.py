@@ -73,8 +73,9 @@ def attend(plan: PlanBuilder, config: HopperConfig, call: Call, operands: Operan
         key_ratio=operands.key_ratio,
     )
     stored = [min(chunk, config.store_columns) for chunk in config.chunks(tiles.value_size)]
-    # The kernel may start before the step ahead of it ends, and waits for that only as it reads the counter.
-    counter = plan.zeros("claimed_items", (1,), torch.int32) if tiles.claim_work else 0
+    counter = plan.buffer("claimed_items", (1,), torch.int32) if tiles.claim_work else 0
+    if tiles.claim_work:  # the kernel may start before this step ends, and waits for it only as it reads the counter
+        plan.launch(f"{__package__}.counter:fuseattn_zero_counter", 1, counter, num_warps=1)
     plan.launch(
         f"{__package__}.kernel:fuseattn_hopper_prefill",
         programs,

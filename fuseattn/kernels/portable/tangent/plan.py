@@ -27,7 +27,7 @@ def tangent_plan(call: Tangent, gpu: Gpu) -> LaunchPlan:
     config = _config(call, gpu)
     plan, tiles = PlanBuilder(call.bindings()), tiles_of(config, call)
     site = site_arguments(plan, call, tiles.needs_bounds_check)
-    grid = Grid(*call.q.shape[1:3], ceil_div(call.q.shape[3], config.rows))
+    grid = Grid(call.q.shape[1], call.q.shape[2], ceil_div(call.q.shape[3], config.rows))
     plan.launch(
         f"{__package__}.kernel:fuseattn_tangent",
         math.prod(call.q.shape[:3]) * grid.tiles,
