@@ -125,10 +125,13 @@ def _other_formulas(fusion: Fusion, whole: bool) -> dict[str, str]:
 
 def _score_matrix(fusion: Fusion) -> str:
     count, region = score_count(fusion), fusion.match.region
+    after = counted(fusion.estimate.score_crossings, "time") if fusion.estimate.score_crossings else "never"
     if not (crossings := fusion.traffic.crossings(region, count) // len(fusion.match.attentions)):
+        if fusion.estimate.score_crossings:
+            return f"the heads are wide, so scores cross HBM {after}; eager runs torch's own fused kernel here"
         return "never in HBM: eager runs torch's own fused kernel here"
     size = in_bytes(count * min(region, key=lambda value: value.position).dtype.itemsize)
-    return f"{size} of scores cross HBM {counted(crossings, 'time')} before, never after"
+    return f"{size} of scores cross HBM {counted(crossings, 'time')} before, {after} after"
 
 
 def _figures(row: Row, fusion: Fusion) -> Table:

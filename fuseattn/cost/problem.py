@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..ir.spec import NARROW_HEAD_SIZE
+
 
 def ceil_div(top: int, bottom: int) -> int:
     return (top + bottom - 1) // bottom
@@ -56,6 +58,10 @@ class Problem:
     on_keys: RowWork | None = None
     on_values: RowWork | None = None
     on_result: RowWork | None = None
+
+    @property
+    def is_wide(self) -> bool:
+        return not self.latent and max(self.key_size, self.value_size) > NARROW_HEAD_SIZE
 
     @property
     def summed_size(self) -> int:

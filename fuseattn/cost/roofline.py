@@ -35,6 +35,7 @@ class Estimate:
     sets_schedule_tile: bool = False  # whether a schedule should have its very tile, which may not divide the usual one
     repeats_key_work: bool = False  # whether it would compute K and V anew for each tile of queries
     score_passes: int = 1  # how often its kernels compute each score
+    score_crossings: int = 0  # how often they write or read one in HBM
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from .verify import is_well_typed
 from .weights import has_softmax
 
 MAX_NODES = 200
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 1024
+NARROW_HEAD_SIZE = 256  # the most for which one kernel holds a tile's sums beside its scores
 MAX_LATENT_SIZES = (512, 128)  # of the values, and of what follows them in the keys
 
 _ROW = {"batch", "head", "group", "query", "scalar", "load"}

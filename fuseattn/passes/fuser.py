@@ -148,7 +148,7 @@ class Fuser:
     def _site_of(self, fused: Fused) -> Site:
         """A copy from `fuse` may be given dual tensors at any call."""
         may_be_dual = fused.match.result.value.step.has_tangents or not self._options.is_for_inductor
-        passes = may_be_dual and passes_tangents(fused.match)
+        passes = may_be_dual and passes_tangents(fused.match) and not any(x.is_wide for _, _, x in fused.plans)
         return Site(fused.match, [replace(choice, passes_tangents=passes) for choice, _, _ in fused.plans])
 
     def _suits_torch(self, candidate: Candidate) -> bool:

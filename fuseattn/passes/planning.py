@@ -70,9 +70,8 @@ class Planner:
         settled = estimate.sets_schedule_tile and not varies and not problem.staged_itemsize
         tile = estimate.tile if settled else _DIVISIBLE_TILE
         # The latent kernel's TMA descriptors hold the length.
-        dynamic_kv_len = (
-            varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
-        )
+        may_step = varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
+        dynamic_kv_len = may_step and not (problem.is_wide and self.hardware.fastest(problem, gpu, "decode") is None)
         is_rounded = has_kernels and attention.trains and attention.spec.dtype.is_half and attention.spec.has_softmax
         choice = Choice(
             Policy(self.options.variant, self.options.autotune, invariant, dynamic_kv_len, problem.fp8),

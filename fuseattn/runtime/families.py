@@ -19,9 +19,20 @@ from ..kernels.hopper.latent.family import LATENT
 from ..kernels.portable.backward.family import PORTABLE_BACKWARD
 from ..kernels.portable.decode.family import DECODE
 from ..kernels.portable.prefill.family import PORTABLE
+from ..kernels.portable.wide.family import WIDE, WIDE_BACKWARD
 
 # Of plans with the same estimate, the earlier family's is taken.
-FAMILIES: tuple[Family[Any], ...] = (HOPPER, FP8, PORTABLE, DECODE, LATENT, HOPPER_BACKWARD, PORTABLE_BACKWARD)
+FAMILIES: tuple[Family[Any], ...] = (
+    HOPPER,
+    FP8,
+    PORTABLE,
+    WIDE,
+    DECODE,
+    LATENT,
+    HOPPER_BACKWARD,
+    PORTABLE_BACKWARD,
+    WIDE_BACKWARD,
+)
 
 # From plans that fit a problem, fastest first, to those that may run it. If none, the cost model decides.
 Selection = Callable[[Sequence[Plan]], Sequence[Plan]]

@@ -101,7 +101,7 @@ def test_without_attention_nothing_is_compiled(run, command):
     assert (result.status, result.err) == (0, "") and "found no attention" in result.out
 
 
-@pytest.mark.parametrize("name", ["custom_mask", "exported", "hugging_face", "paged_fp8"])
+@pytest.mark.parametrize("name", ["custom_mask", "evict", "exported", "hugging_face", "mean_flow", "paged_fp8"])
 def test_an_example(capsys, monkeypatch, name):
     if name == "hugging_face":
         pytest.importorskip("transformers")

@@ -10,8 +10,8 @@ from fuseattn.passes import planning
 from fuseattn.runtime.families import FAMILIES
 from support import assert_fuses, assert_trains, qkv
 
-# These take only FP8 prefills and latent caches, and have tests of their own.
-SPECIAL = ("fp8", "latent")
+# These take only FP8 prefills, latent caches and wide heads, and have tests of their own.
+SPECIAL = ("fp8", "latent", "wide")
 NAMES = [f.name for f in FAMILIES if f.variant != "backward" and f.name not in SPECIAL]
 pytestmark = [pytest.mark.parametrize("name", NAMES), *([] if INTERPRETING else [pytest.mark.gpu])]
 

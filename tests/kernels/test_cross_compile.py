@@ -215,3 +215,14 @@ def test_layers_share_one_kernel_and_one_schedule():
         kernels = cross.kernels_of(layers, args, GPUS["A100"])
     assert [kernel.name for kernel in kernels[:2]] == ["fuseattn_classify_tiles", "fuseattn_list_tiles"]
     assert kernels[2:] == [kernels[2]] * 3
+
+
+@pytest.mark.parametrize("gpu, form, size", [("H100", "causal", 512), ("L4", "documents", 768)])
+def test_wide_heads_fit_and_load_ahead(gpu, form, size):
+    kernels = [x for x in compiled(form, gpu, 2048, 2048, size, trains=gpu == "H100") if "wide" in x.name]
+    assert len({kernel.name for kernel in kernels}) == (4 if gpu == "H100" else 2)
+    for kernel in kernels:
+        assert kernel.metadata.shared <= GPUS[gpu].shared_bytes
+        assert any("LDGSTS" in line and ".128" in line for line in cross.instructions(kernel))
+    # A layout in which every warp rescales all of the weights would spill.
+    assert gpu != "H100" or cross.spilled_bytes(kernels[1]) == 0

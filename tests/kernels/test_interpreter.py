@@ -18,6 +18,7 @@ pytest.importorskip("triton")
         ("test_gradient_accuracy.py", ""),
         ("test_float32.py", ""),
         ("test_tangent.py", ""),
+        ("test_wide.py", ""),
         ("../passes/test_caches.py", "(-1- and not latent) or (16-1- and tensor)"),
     ],
 )

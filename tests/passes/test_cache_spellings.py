@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from caches import E4M3, from_pages
 from fuseattn.ir.text import parse_spec
-from support import Recording, assert_declined, assert_fuses, scores
+from support import Recording, assert_fuses, scores
 
 TABLE = torch.tensor([[4, 0, 6], [2, 5, 1]], dtype=torch.int32)
 
@@ -155,7 +155,8 @@ def test_values_from_other_pages_are_not_latent():
     def program(q, pool, table):
         return attend(q, pool[table].view(2, 1, -1, 576), pool[table.flip(1)].view(2, 1, -1, 576)[..., :512])
 
-    assert_declined(program, torch.randn(2, 4, 1, 576), torch.randn(7, 16, 576), TABLE, because="head size of 576")
+    (call,) = assert_fuses(program, torch.randn(2, 4, 1, 576), torch.randn(7, 16, 576), TABLE).calls("attention")
+    assert "latent" not in call.args[5]
 
 
 def test_a_write_through_a_view_is_not_repeated():

@@ -8,7 +8,7 @@ from caches import CACHES, LATENT, SPARSE, from_pages, over_cache
 from dispatchers import forcing, of
 from fuseattn.ir.text import parse_spec
 from fuseattn.kernels.devices import INTERPRETING
-from support import Recording, assert_declined, assert_fuses, assert_like_eager, on_hopper, qkv
+from support import Recording, assert_fuses, assert_like_eager, on_hopper, qkv
 
 PLACES = [("cpu", torch.float16 if INTERPRETING else torch.float32)]
 pytestmark = pytest.mark.usefixtures("caches_in_place")
@@ -106,7 +106,13 @@ def test_wide_keys_that_do_not_begin_with_the_values():
     def program(q, kv):
         return (q @ kv.mT / 24).softmax(-1) @ kv[..., 64:]
 
-    assert_declined(program, torch.randn(2, 16, 576), torch.randn(2, 40, 576), because="head size of 576")
+    (call,) = assert_fuses(program, torch.randn(2, 16, 576), torch.randn(2, 40, 576)).calls("attention")
+    assert "latent" not in call.args[5]
+
+
+def test_keys_that_begin_with_values_too_wide_to_be_latent():
+    args = torch.randn(2, 16, 800), torch.randn(2, 40, 800)
+    assert_fuses(lambda q, kv: (q @ kv.mT / 24).softmax(-1) @ kv[..., :640], *args)
 
 
 def test_a_table_that_grows():

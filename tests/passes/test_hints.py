@@ -123,9 +123,9 @@ def test_following_the_hint_keeps_the_result_and_fuses(words, program, followed)
 def test_wide_values_fuse_in_slices():
     def in_slices(q, k, v):
         weights = scores(q, k).softmax(-1)
-        return torch.cat([weights @ part for part in v.split(256, -1)], -1)
+        return torch.cat([weights @ part for part in v.split(1024, -1)], -1)
 
-    args = qkv(8, batch=1, value_size=320)
+    args = qkv(8, batch=1, value_size=1040)
     assert "slices of the values" in declined(attend, *args).hint
     assert_fuses(in_slices, *args, sites=2)
 
@@ -147,7 +147,7 @@ def test_a_statistic_that_learns_fuses_with_gradients_on():
 
 
 NOTHING_TO_DO = {
-    "wide head": lambda q, k, v: attend(q.repeat(1, 1, 1, 32), k.repeat(1, 1, 1, 32), v),
+    "wide head": lambda q, k, v: attend(q.repeat(1, 1, 1, 65), k.repeat(1, 1, 1, 65), v),
     "talking heads": lambda q, k, v: torch.einsum("bhqk,hg->bgqk", scores(q, k).softmax(-1), q[0, :, 0, :3]) @ v,
     "weights squared": lambda q, k, v: scores(q, k).softmax(-1).square() @ v,
     "cumsum": lambda q, k, v: scores(q, k).cumsum(-1).softmax(-1) @ v,
@@ -162,8 +162,8 @@ def test_where_only_another_model_would_fuse_the_hint_says_what_runs(program):
 
 
 def test_a_declined_sdpa_runs_in_torch():
-    site = declined(lambda *args: F.scaled_dot_product_attention(*args), *qkv(8, size=512))
-    assert site.reason == "its head size of 512 is above 256" and site.hint.endswith("own attention runs instead")
+    site = declined(lambda *args: F.scaled_dot_product_attention(*args), *qkv(8, size=2048))
+    assert site.reason == "its head size of 2048 is above 1024" and site.hint.endswith("own attention runs instead")
 
 
 CONDITIONAL = {

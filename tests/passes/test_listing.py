@@ -215,8 +215,8 @@ def test_a_softmax_that_merges_two_attentions_is_no_third():
 
 
 def test_one_wide_query_is_not_taken_for_a_router():
-    (site,) = sites_of(attend, torch.randn(1, 512), torch.randn(KEYS, 512), torch.randn(KEYS, 512))
-    assert "head size of 512" in site.reason
+    (site,) = sites_of(attend, torch.randn(1, 2048), torch.randn(KEYS, 2048), torch.randn(KEYS, 2048))
+    assert "head size of 2048" in site.reason
 
 
 def mixed(q, k, v):

@@ -47,7 +47,7 @@ DECLINED = {
     "one of two masks applied again": (partly_zeroed, "changed key by key"),
     "symmetrised": (lambda q, k, v: ((s := scores(q, k)) + s.mT).softmax(-1) @ v, "rearranged"),
     "float64": (lambda q, k, v: attend(q.double(), k.double(), v.double()), "float64"),
-    "wide heads": (lambda q, k, v: attend(q.repeat(1, 1, 1, 20), k.repeat(1, 1, 1, 20), v), "head size of 320"),
+    "wide heads": (lambda q, k, v: attend(q.repeat(1, 1, 1, 70), k.repeat(1, 1, 1, 70), v), "head size of 1120"),
 }
 
 

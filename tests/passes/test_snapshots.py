@@ -46,7 +46,8 @@ t3 = attention(t0, t1, t2, [], [], version = 2
     output = v5
     dtype = f32
     layout = 0 1 2 3 4
-    tf32 = True)
+    tf32 = True
+    passes_tangents = True)
 t4 = getitem(t3, 0)
 t5 = reshape(t4, [12, 9, 16])
 t6 = contiguous(t5)
@@ -84,7 +85,8 @@ t5 = attention(t2, t3, t4, [t1], [], version = 2
     dtype = f32
     layout = 2 0 1 3 4
     row_outputs = v9
-    tf32 = True)
+    tf32 = True
+    passes_tangents = True)
 t6 = getitem(t5, 0)
 t7 = reshape(t6, [6, 9, 16])
 t8 = getitem(t5, 1)

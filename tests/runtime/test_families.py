@@ -12,7 +12,7 @@ from dispatchers import changed, forcing, of
 from forms import FORMS, attend
 from fuseattn.cost.gpus import GPUS
 from fuseattn.integration.explain import survey
-from fuseattn.kernels.launch_plan import KernelStep
+from fuseattn.kernels.launch_plan import Constants, KernelStep
 from fuseattn.report.planned import planned
 from fuseattn.runtime.bindings import value_of
 from fuseattn.runtime.families import of_families
@@ -80,8 +80,10 @@ def test_the_report_reads_the_plan_that_runs(form, sizes, layout, launches):
     reported = planned(finding.fusion).launch_plan
     torch.compile(program, backend=Recording(), dynamic=False)(*args)
     kernels = [step for step in reported.steps if isinstance(step, KernelStep)]
-    launched = [(launch.name, launch.grid, launch.args[-1]) for launch in launches[-len(kernels) :]]
-    assert launched == [(step.name, step.grid, value_of(step.args[-1], {})) for step in kernels]
+    launched = [(launch.name, launch.grid) for launch in launches[-len(kernels) :]]
+    assert launched == [(step.name, step.grid) for step in kernels]
+    for launch, step in zip(launches[-len(kernels) :], kernels, strict=True):
+        assert not isinstance(step.args[-1], Constants) or launch.args[-1] == value_of(step.args[-1], {})
     assert pickle.loads(pickle.dumps(reported)) == reported
 
 

@@ -20,6 +20,7 @@ PLANS = {
     "gathering": of("hopper", lambda config: config.loader != "tma"),
     "fp8": of("fp8"),
     "portable": of("portable"),
+    "wide": of("wide"),
     "decode": of("decode", lambda config: config.splits == 1 and not config.stream_k),
     "split": of("decode", lambda config: config.splits > 1),
     "shared": of("decode", lambda config: config.stream_k > 0),
@@ -279,6 +280,19 @@ GROUPS = {
         Case("hopper", "key_mass", data="sink", layout="heads_inner"),
         Case("hopper", "entropy", sizes=(64, 64), dtype=F16),
         Case("hopper", "weights", (2, 8, 4), layout="amid_nans", data="rising"),
+    ],
+    "wide": [
+        Case("split", "window", (3, 16, 2), (1, 9001), (512, 512), data="sink"),
+        Case("shared", "paged", (37, 8, 2), (1, 2064), (1024, 1024)),
+        Case("wide", "weights", (2, 4, 2), sizes=(512, 512)),
+        Case("wide", "causal", (1, 16, 1), (4100, 4100), (512, 512), backward="wide"),  # several launches for a head
+        Case("wide", "window", (1, 4, 2), sizes=(320, 264), dtype=F32, backward="wide"),
+        *_crossed(
+            Case("wide", "", (2, 8, 4), backward="wide", learns=True),
+            **_ANY | _TRAINING | {"rank": (0, 1)},
+            form=("dense", "padded_with_lowest", "documents", "bias", "weights_dropped"),
+            sizes=[*_alike(512, 1024, 384), (576, 64)],
+        ),
     ],
     "tangents": _crossed(
         Case("hopper", "", (2, 16, 8), tangents=True),

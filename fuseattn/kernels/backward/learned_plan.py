@@ -52,7 +52,8 @@ def _tiling(problem: Problem, square: bool, gpu: Gpu) -> Tiling:
         tiles = ([] if square else [(128, 128)] * is_plain + [(128, 64)]) + [(64, 64), *tiles]
     for (rows, keys), stages in itertools.product(tiles, (3, 2)):
         loaded = 4 * rows * keys * (problem.score_loads > 1)
-        fits = stages * ((rows + keys) * row_width(problem) * problem.itemsize + loaded + 16 * rows)
+        row_bytes = 256 if problem.is_wide else row_width(problem) * problem.itemsize
+        fits = stages * ((rows + keys) * row_bytes + loaded + 16 * rows)
         if fits + 4 * RESERVED_BYTES <= gpu.shared_bytes and rows <= power_of_two(problem.queries, 32):
             return Tiling(rows, keys, 8 if rows == 128 else 4, stages)
     return Tiling(16, 16, 4, 1)

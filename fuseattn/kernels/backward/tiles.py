@@ -9,6 +9,7 @@ from ..codegen.contract import Head
 from ..common.coordinates import rows_of
 from ..common.rows import load_rows
 from ..common.signature import Operand
+from ..common.wide_rows import NARROW_HEAD_SIZE, wide_rows
 from .arguments import RowGrid
 
 
@@ -43,6 +44,11 @@ def _load_tile(
 def load_pair(
     q_or_k: Operand, d_out_or_v: Operand, at: Head, span: Span, tiles: tl.constexpr, GUARD: tl.constexpr
 ) -> tl.tuple:
-    """Tiles of Q and dO, or of K and V."""
-    left = _load_tile(q_or_k, at, span, tiles.key_size, tiles.key_width, GUARD)
-    return left, _load_tile(d_out_or_v, at, span, tiles.value_size, tiles.value_width, GUARD)
+    """Tiles of Q and dO, or of K and V. Those of a wide head are fit only for `dot_products`."""
+    if tiles.key_size > NARROW_HEAD_SIZE or tiles.value_size > NARROW_HEAD_SIZE:
+        left = wide_rows(q_or_k, at, span.first + span.offsets, span.length, tiles.key_size)
+        right = wide_rows(d_out_or_v, at, span.first + span.offsets, span.length, tiles.value_size)
+    else:
+        left = _load_tile(q_or_k, at, span, tiles.key_size, tiles.key_width, GUARD)
+        right = _load_tile(d_out_or_v, at, span, tiles.value_size, tiles.value_width, GUARD)
+    return left, right

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..codegen.helpers import INTERPRETING
 from . import bf16x6
+from .wide_rows import load_features
 
 
 @triton.jit
@@ -35,8 +36,15 @@ def matmul(left: tl.tensor, factor: tl.tensor, total: tl.tensor, PRECISION: tl.c
 def dot_products(
     left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, MIRRORED: tl.constexpr = False
 ) -> tl.tensor:
-    """`total + left @ right.T`. A `MIRRORED` K Q^T has the very bits of Q K^T."""
-    if PRECISION == "bf16x6" and left.dtype == tl.float32:
+    """`total + left @ right.T`, of two tiles or two `WideRows`. A `MIRRORED` K Q^T has the very bits of Q K^T."""
+    if not isinstance(left, tl.tensor):
+        depth: tl.constexpr = 1024 // left.starts.dtype.element_ty.primitive_bitwidth
+        result = tl.zeros([left.starts.shape[0], right.starts.shape[0]], tl.float32)
+        for first in range(0, left.size, depth):
+            result = dot_products(
+                load_features(left, first, depth), load_features(right, first, depth), result, PRECISION
+            )
+    elif PRECISION == "bf16x6" and left.dtype == tl.float32:
         result = bf16x6.product(bf16x6.split(left), bf16x6.transposed(bf16x6.split(right)), total, MIRRORED)
     else:
         result = matmul(left, as_multiplied(tl.trans(right), PRECISION), total, PRECISION)

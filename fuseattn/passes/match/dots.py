@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ...ir.build import apply, substitute
 from ...ir.expr import Expr, const, find, walk
 from ...ir.primitives import MatchOp
-from ...ir.spec import MAX_HEAD_SIZE, MAX_LATENT_SIZES
+from ...ir.spec import MAX_LATENT_SIZES, NARROW_HEAD_SIZE
 from ..index.maps import Index, Indexer, MatmulElement, Position, Variable, flattened, variables_in
 from ..index.strided import view_of
 from ..trace import refusal
@@ -71,7 +71,7 @@ class DotFinder:
                 return added
         best = max(regular, key=self._merit)
         dots = self._plain(score, best)
-        is_wide = self._sizes.example(best.matmul.length) > MAX_HEAD_SIZE
+        is_wide = self._sizes.example(best.matmul.length) > NARROW_HEAD_SIZE
         return (v and is_wide and self._joined(score, dots, best, v, features)) or dots
 
     def _summed(self, matmul: Contraction) -> Position:
@@ -90,10 +90,10 @@ class DotFinder:
         return next((_Product(leaf, matmul, index, side) for side in sides), None)
 
     def _merit(self, found: _Product) -> tuple[int, int, int]:
-        """The most elements, then the widest head that fits, then the earliest."""
+        """The most elements, then the widest narrow head, then the earliest."""
         elements = self._sizes.count(variable.size for variable in variables_in(found.index))
         length = self._sizes.example(found.matmul.length)
-        return elements, length if length <= MAX_HEAD_SIZE else 0, -found.matmul.result.position
+        return elements, length if length <= NARROW_HEAD_SIZE else 0, -found.matmul.result.position
 
     def _operand(self, found: _Product, is_keys: bool, summed: Position) -> Operand:
         value = found.matmul.operands[found.side if is_keys else 1 - found.side]
@@ -111,7 +111,8 @@ class DotFinder:
     def _joined(self, score: Expr, dots: Dots, found: _Product, v: Operand, features: list[Variable]) -> Dots | None:
         """Latent attention written as one matmul, whose keys begin with the values."""
         width = product(variable.size for variable in features)
-        if self._sizes.example(width) >= self._sizes.example(found.matmul.length):
+        sizes = self._sizes.example(width), self._sizes.example(found.matmul.length - width)
+        if not all(0 < size <= limit for size, limit in zip(sizes, MAX_LATENT_SIZES, strict=True)):
             return None
         rest = self._indexer.axis("rest", found.matmul.length - width)
         front, k = (self._operand(found, True, at) for at in (flattened(features), rest + width))

@@ -15,7 +15,7 @@ from ...ir.derivatives import stop_gradient, stop_gradient_at_leaves
 from ...ir.dtypes import FROM_TORCH, DType
 from ...ir.expr import ROW_MAX, ROW_SUM, WEIGHTED, Expr, const, operation_count
 from ...ir.primitives import Stage
-from ...ir.spec import MAX_HEAD_SIZE, MAX_LATENT_SIZES, MAX_NODES, Spec
+from ...ir.spec import MAX_HEAD_SIZE, MAX_LATENT_SIZES, MAX_NODES, NARROW_HEAD_SIZE, Spec
 from ...ir.table import STOP_GRADIENT
 from ...ir.verify import verify
 from ..index.axes import Axes, split_batch
@@ -191,7 +191,7 @@ class _Attempt:
             return _Operands(dots, v, features)
 
         # Latent values may be wider than a head, even where a view cuts them into blocks that each have a scale.
-        narrow, wide = (self._features(read, limit) for limit in (MAX_HEAD_SIZE, MAX_LATENT_SIZES[0]))
+        narrow, wide = (self._features(read, limit) for limit in (NARROW_HEAD_SIZE, MAX_LATENT_SIZES[0]))
         found = with_features(wide)
         return found if found.dots.rest or wide == narrow else with_features(narrow)
 

@@ -102,7 +102,8 @@ class Splicer:
             ]
             stops_tangents = any(x.target in (aten.detach.default, torch.ops.fuseattn.copy.default) for x in emit.added)
             if end.has_tangents and (stops_tangents or not all(x.passes_tangents for s in sites for x in s.choices)):
-                raise no_tangents("under forward-mode differentiation, a part of it is detached, read or overwritten")
+                cause = "its heads are wide, or a part of it is detached, read or overwritten"
+                raise no_tangents(f"under forward-mode differentiation, {cause}")
             if not moves:
                 raise Refusal(
                     "no node of the graph holds its result alone", "take the tensor out of the module's tuple"

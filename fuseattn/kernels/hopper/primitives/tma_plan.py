@@ -21,7 +21,7 @@ WARPGROUP_ROWS = 64
 
 def takes_hopper(problem: Problem, gpu: Gpu) -> bool:
     """What every Hopper family asks of a problem."""
-    return gpu.capability == (9, 0) and problem.itemsize == 2 and problem.tma
+    return gpu.capability == (9, 0) and problem.itemsize == 2 and problem.tma and not problem.is_wide
 
 
 def fetchable(plan: PlanBuilder, name: str) -> TensorRef:

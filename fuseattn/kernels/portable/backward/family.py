@@ -1,4 +1,4 @@
-"""The portable backward family: one kernel for dK and dV and one for dQ, for any GPU and any problem."""
+"""The portable backward family: one kernel for dK and dV and one for dQ, for any GPU and any narrow head."""
 
 from __future__ import annotations
 
@@ -16,10 +16,9 @@ _ATTAINED_RATE = 0.35
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableBackwardConfig]:
-    passes = 1 + (row_width(problem) > 256)
-    return with_splits(
-        PortableBackwardConfig(dk_dv_tiling(problem, gpu), dq_tiling(problem, gpu), passes=passes), problem
-    )
+    if not problem.is_wide:
+        tilings, passes = (dk_dv_tiling(problem, gpu), dq_tiling(problem, gpu)), 1 + (row_width(problem) > 256)
+        yield from with_splits(PortableBackwardConfig(*tilings, passes=passes), problem)
 
 
 def estimate(config: PortableBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:

@@ -23,9 +23,10 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[DecodeConfig]:
     # Three stages of about 32 KiB keep HBM busy. Smaller tiles are for where those do not fit.
     most_keys = max(32 if problem.latent else 16, min(128, 2**14 // (width * itemsize)))
     tiles = [keys for keys in (most_keys, 64, 32, 16) if keys <= most_keys]
+    warps = 8 if width > 512 else 4
     for packed in dict.fromkeys((problem.group if problem.packable else 1, 1)):
         rows = min(power_of_two(packed * problem.queries), most_rows)
-        configs = (DecodeConfig(rows, keys, 4, stages, packed) for keys, stages in itertools.product(tiles, depths))
+        configs = (DecodeConfig(rows, keys, warps, stages, packed) for keys, stages in itertools.product(tiles, depths))
         if config := next((config for config in configs if config.fits(problem, gpu)), None):
             yield from with_splits(
                 config, problem, gpu, resident=2

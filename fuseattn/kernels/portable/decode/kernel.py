@@ -10,6 +10,7 @@ from ...common import softmax
 from ...common.coordinates import Q_LEN, head_of
 from ...common.signature import Operand, ScheduleTable
 from ...common.softmax import LOWEST, Softmax
+from ...common.wide_rows import NARROW_HEAD_SIZE
 from ..prefill.kernel import Work, load_queries, no_keys_yet, store_results, sweep
 from .arguments import DecodeGrid, Partial
 from .stream_k import Batch, Part, packed_rows, segment_of, share_of
@@ -128,4 +129,7 @@ def fuseattn_merge(
             store_results(state, out, row_out, at, query, feature, captured, site)
     else:
         state = softmax.merge(_load_parts(partial, slot, grid.parts, tiles), None)
+        if tiles.value_width > NARROW_HEAD_SIZE:  # then the registers may not hold all parts
+            for part in range(tiles.merge_parts, grid.parts, tiles.merge_parts):
+                state = softmax.merge(_load_parts(partial, slot + part, grid.parts - part, tiles), state)
         store_results(state, out, row_out, at, query, feature, captured, site)

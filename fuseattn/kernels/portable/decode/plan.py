@@ -33,6 +33,9 @@ def launch_plan(config: DecodeConfig, call: Call, gpu: Gpu) -> LaunchPlan:
     return plan.finish()
 
 
+_MERGED_ELEMENTS = 2**15  # that a merging program holds at once: all parts of a narrow head
+
+
 @dataclass(frozen=True)
 class Split:
     """A call's keys, divided among programs."""
@@ -79,7 +82,7 @@ def split_keys(plan: PlanBuilder, config: DecodeConfig, call: Call, unsplit: Til
     tiles = replace(
         unsplit,
         packed=config.packed,
-        merge_parts=parts if merges else 0,
+        merge_parts=min(parts, _MERGED_ELEMENTS // unsplit.value_width) if merges else 0,
         stream_k_sequences=power_of_two(sequences, 32) if config.stream_k else 0,
         heads_are_sequences=sequences > batch,
         overlap_launch=merges and unsplit.overlap_launch,

@@ -1,4 +1,4 @@
-"""The portable prefill family: plain Triton, for any GPU and any problem."""
+"""The portable prefill family: plain Triton, for any GPU and any narrow or latent head."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
         width = max(width, power_of_two(problem.key_size))  # Q's pieces pass through the registers too
         tiles = [(128, 64, 8), (64, 64, 4)] * (width <= 64) + [(128, 32, 8), (64, 32, 4)] * (width <= 128)
     configs = (PortableConfig(*tile, stages) for tile in (*tiles, (32, 32, 4), (16, 16, 4)) for stages in (3, 2))
-    return (config for config in configs if config.fits(problem, gpu))
+    return (config for config in configs if config.fits(problem, gpu) and not problem.is_wide)
 
 
 def estimate(config: PortableConfig, problem: Problem, gpu: Gpu) -> Estimate:

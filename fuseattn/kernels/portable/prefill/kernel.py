@@ -173,6 +173,7 @@ def store_results(
     feature: tl.tensor,
     captured: tl.tuple,
     site: tl.constexpr,
+    first_feature: tl.tensor = 0,
 ) -> None:
     """`query` and the state's statistics are columns, and `feature` is a row."""
     weighted, row_max, row_sum = softmax.finish(state)
@@ -181,7 +182,7 @@ def store_results(
     result = site.output(weighted, row_max, row_sum, at, query, feature, captured)
     tl.store(rows_of(out, at, query, feature), result, (query < captured[Q_LEN]) & (feature < captured[V_DIM]))
     if site.residual_shift:
-        word = tl.arange(0, feature.shape[1] // 4)[None, :]
+        word = first_feature // 4 + tl.arange(0, feature.shape[1] // 4)[None, :]
         pointers, exists = residual_places(rows_of(row_out, at, query, query * 0), word, captured[V_DIM])
         tl.store(pointers, residual_words(result, site.residual_shift), (query < captured[Q_LEN]) & exists)
     if site.has_row_outputs:

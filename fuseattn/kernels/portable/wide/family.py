@@ -1,0 +1,95 @@
+"""The wide families, forward and backward: plain Triton, for any GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ....cost.gpus import Gpu
+from ....cost.limits import fits_schedule
+from ....cost.problem import Problem, ceil_div, power_of_two
+from ....cost.roofline import ATTAINED_BANDWIDTH, LAUNCH_SECONDS, Estimate, Tile, peak_flops
+from ...backward.config import Tiling
+from ...family import Family
+from . import backward_plan, plan
+from .config import Matmul, WideBackwardConfig, WideConfig, launches
+
+_ATTAINED_RATE = 0.5  # not fitted
+
+
+def _deepest(rows: int, columns: int, problem: Problem, gpu: Gpu, depths: Sequence[int] = (3, 2)) -> Matmul | None:
+    options = (Matmul(rows, columns, 128 // problem.itemsize, stages) for stages in depths)
+    return next((matmul for matmul in options if matmul.fits(problem, gpu)), None)
+
+
+def _side(problem: Problem) -> int:
+    return 256 // problem.itemsize
+
+
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[WideConfig]:
+    """They read Q, K and V as they are stored."""
+    if not problem.is_wide or problem.on_queries or problem.on_keys or problem.on_values:
+        return
+    side = _side(problem)
+    rows = min(side, power_of_two(problem.queries))
+    if fits_schedule(problem, rows, side) and (scores := _deepest(rows, side, problem, gpu)):
+        for width in dict.fromkeys(min(width, power_of_two(problem.value_size)) for width in (2 * side, side)):
+            if values := _deepest(rows, width, problem, gpu, (4, 3, 2)):
+                yield WideConfig(scores, values)
+
+
+def backward_candidates(problem: Problem, gpu: Gpu) -> Iterator[WideBackwardConfig]:
+    if problem.is_wide and (matmul := _deepest(_side(problem), _side(problem), problem, gpu)):
+        tiling = Tiling(matmul.rows, matmul.depth, matmul.warps, matmul.stages)
+        yield WideBackwardConfig(tiling, tiling, scores=matmul, products=matmul)
+
+
+def _visited(problem: Problem, tile: Matmul) -> int:
+    """The scores of all tiles that are not skipped."""
+    keys = min(ceil_div(problem.keys, tile.columns), problem.density * problem.keys / tile.columns + 1) * tile.columns
+    return round(problem.heads * problem.group * ceil_div(problem.queries, tile.rows) * tile.rows * keys)
+
+
+def _seconds(flops: int, programs: int, tile: Matmul, problem: Problem, gpu: Gpu) -> float:
+    """Of a kernel whose launches have so many programs each. A tile of 128 by 256 reads the least for its work."""
+    reads = 1 / tile.rows + 1 / tile.columns
+    rate = peak_flops(problem, gpu) * _ATTAINED_RATE * (1 / (64 * reads)) ** 0.5
+    return flops / rate * max(1, gpu.multiprocessors / programs)
+
+
+def estimate(config: WideConfig, problem: Problem, gpu: Gpu) -> Estimate:
+    scores, values, visited = config.scores, config.values, _visited(problem, config.scores)
+    pieces = ceil_div(problem.value_size, values.columns)
+    parts = launches(problem, scores.rows, 1, pieces, gpu)
+    items = len(parts[0])
+    seconds = _seconds(
+        2 * visited * problem.key_size, items * ceil_div(problem.keys, scores.columns), scores, problem, gpu
+    )
+    seconds += _seconds(2 * visited * pieces * values.columns, items * pieces, values, problem, gpu)
+    hbm_bytes = problem.query_bytes + problem.key_bytes + 2 * visited * problem.itemsize
+    return Estimate(
+        "prefill",
+        max(seconds, hbm_bytes / gpu.bandwidth / ATTAINED_BANDWIDTH) + 2 * len(parts) * LAUNCH_SECONDS,
+        hbm_bytes,
+        peak_flops(problem, gpu),
+        Tile(scores.rows, scores.columns),
+        f"tiles of {scores.rows} x {scores.columns}, weights stored for {items * scores.rows:,} queries at a time",
+        score_crossings=2,
+    )
+
+
+def backward_estimate(config: WideBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:
+    tile, visited = config.scores, _visited(problem, config.scores)
+    flops = 2 * visited * (3 * problem.key_size + 2 * problem.value_size)
+    return Estimate(
+        "backward",
+        _seconds(flops, gpu.multiprocessors, tile, problem, gpu),
+        3 * (problem.query_bytes + problem.key_bytes) + 5 * visited * problem.itemsize,
+        peak_flops(problem, gpu),
+        Tile(tile.rows, tile.columns),
+        f"tiles of {tile.rows} x {tile.columns}",
+        score_crossings=5,
+    )
+
+
+WIDE = Family("wide", "prefill", candidates, estimate, plan.launch_plan)
+WIDE_BACKWARD = Family("wide", "backward", backward_candidates, backward_estimate, backward_plan.launch_plan)

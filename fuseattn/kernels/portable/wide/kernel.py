@@ -1,0 +1,117 @@
+"""The forward pass. Each tile's weights are relative to its own maxima, and are rescaled as they meet V.
+
+They are stored in the order of the item's walk. `statistics` is shaped (item, step, maximum or sum, row).
+"""
+
+import triton
+import triton.language as tl
+
+from ...codegen.contract import ScoreInputs
+from ...common import softmax
+from ...common.coordinates import KV_LEN, Q_LEN, kv_head
+from ...common.matmul import as_factor, dot_products, matmul
+from ...common.signature import Operand, ScheduleTable
+from ...common.softmax import Softmax
+from ...common.walk import key_start, plan_walk
+from ...common.wide_rows import load_features, wide_rows
+from ..prefill.kernel import store_results
+from .arguments import Items
+from .items import Item, item_at, stored_at
+
+_MERGED_STEPS = tl.constexpr(8)
+
+
+@triton.jit
+def _walk_of(
+    item: Item, captured: tl.tuple, schedule: ScheduleTable, site: tl.constexpr, tiles: tl.constexpr
+) -> tl.tuple:
+    last_query = tl.minimum(item.first_query + tiles.rows, captured[Q_LEN]) - 1
+    return plan_walk(item.at, item.first_query, last_query, captured, schedule, site, tiles)
+
+
+@triton.jit
+def _maxima_at(statistics: tl.tensor, step: tl.tensor, row: tl.tensor, items: Items, tiles: tl.constexpr) -> tl.tensor:
+    """For this program's item. The sums follow them."""
+    return statistics + (tl.program_id(1) * (items.columns // tiles.keys) + step) * (2 * tiles.rows) + row
+
+
+@triton.jit
+def fuseattn_wide_weights(
+    q: tl.tuple,
+    k: tl.tuple,
+    weights: tl.tensor,
+    statistics: tl.tensor,
+    first_item: tl.tensor,
+    items: tl.tuple,
+    captured: tl.tuple,
+    schedule: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    """The programs along the grid's first axis take turns at an item's steps."""
+    items, schedule = Items(*items), ScheduleTable(*schedule)
+    item, row = item_at(first_item + tl.program_id(1), items, tiles.rows), tl.arange(0, tiles.rows)
+    walk, query = _walk_of(item, captured, schedule, site, tiles), item.first_query + row
+    queries = wide_rows(Operand(*q), item.at, query, captured[Q_LEN], tiles.key_size)
+    for step in tl.range(tl.program_id(0), walk.steps, tl.num_programs(0), disable_licm=True):
+        key = key_start(step, walk, schedule, tiles) + tl.arange(0, tiles.keys)
+        keys = wide_rows(Operand(*k), kv_head(item.at), key, captured[KV_LEN], tiles.key_size)
+        dots = dot_products(queries, keys, None, tiles.precision)
+        scores = site.masked(ScoreInputs(dots), item.at, query[:, None], key[None, :], captured)
+        tile, _, state = softmax.step(softmax.start(dots, tl.zeros([tiles.rows], tl.float32)), scores, site, True)
+        if site.has_dropout:
+            tile = tl.where(site.dropout_mask(None, item.at, query[:, None], key[None, :], captured), tile, 0.0)
+        column = step * tiles.keys + tl.arange(0, tiles.keys)
+        tl.store(stored_at(weights, tl.program_id(1) * tiles.rows + row, column, items), tile)
+        maxima = _maxima_at(statistics, step, row, items, tiles)
+        tl.store(maxima, state.row_max)
+        tl.store(maxima + tiles.rows, state.row_sum)
+
+
+@triton.jit
+def _merged(statistics: tl.tensor, steps: tl.tensor, items: Items, tiles: tl.constexpr) -> Softmax:
+    """The statistics of whole rows, with nothing `weighted`."""
+    zeros = tl.zeros([1, tiles.rows], tl.float32)
+    state = softmax.start(zeros, zeros)
+    for first in range(0, steps, _MERGED_STEPS):
+        step = first + tl.arange(0, _MERGED_STEPS)[:, None]
+        maxima = _maxima_at(statistics, step, tl.arange(0, tiles.rows)[None, :], items, tiles)
+        row_max = tl.load(maxima, step < steps, softmax.LOWEST)
+        state = softmax.merge(Softmax(zeros, row_max, tl.load(maxima + tiles.rows, step < steps, 0.0)), state)
+    return Softmax(zeros, tl.max(state.row_max, 0), tl.sum(state.row_sum, 0))
+
+
+@triton.jit
+def fuseattn_wide_values(
+    v: tl.tuple,
+    out: tl.tuple,
+    row_out: tl.tuple,
+    weights: tl.tensor,
+    statistics: tl.tensor,
+    first_item: tl.tensor,
+    items: tl.tuple,
+    captured: tl.tuple,
+    schedule: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    """The programs along the grid's first axis divide the features."""
+    items, schedule = Items(*items), ScheduleTable(*schedule)
+    item, row = item_at(first_item + tl.program_id(1), items, tiles.rows), tl.arange(0, tiles.rows)
+    walk, first_feature = _walk_of(item, captured, schedule, site, tiles), tl.program_id(0) * tiles.width
+    state = _merged(statistics, walk.steps, items, tiles)
+    total, within = tl.zeros([tiles.rows, tiles.width], tl.float32), tl.arange(0, tiles.depth)
+    parts: tl.constexpr = tiles.keys // tiles.depth
+    for count in range(walk.steps * parts):
+        part = tl.cast(count, tl.int32)
+        key = key_start(part // parts, walk, schedule, tiles) + part % parts * tiles.depth + within
+        values = wide_rows(Operand(*v), kv_head(item.at), key, captured[KV_LEN], tiles.value_size)
+        v_tile = load_features(values, first_feature, tiles.width)
+        tile = tl.load(stored_at(weights, tl.program_id(1) * tiles.rows + row, part * tiles.depth + within, items))
+        if site.has_softmax:
+            own_max = tl.load(_maxima_at(statistics, part // parts, row, items, tiles))
+            tile = (tile * softmax.decay_between(own_max, state.row_max)[:, None]).to(v_tile.dtype)
+        total = matmul(tile, as_factor(v_tile, tiles.precision), total, tiles.precision)
+    state, query = softmax.as_columns(softmax.with_weighted(state, total)), item.first_query + row[:, None]
+    feature = first_feature + tl.arange(0, tiles.width)[None, :]
+    store_results(state, Operand(*out), Operand(*row_out), item.at, query, feature, captured, site, first_feature)
