@@ -81,7 +81,8 @@ def snapshot(module: fx.GraphModule) -> fx.GraphModule:
 
 def trains_attention(module: fx.GraphModule) -> bool:
     """Whether it holds a site that trains, which may also come from `fuse`."""
-    targets = torch.ops.fuseattn.trainable_attention.default, torch.ops.fuseattn.attention_forward.default
+    names = "trainable_attention", "attention_forward", "sharded_attention"
+    targets = [getattr(torch.ops.fuseattn, name).default for name in names]
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
     return any(graph.find_nodes(op="call_function", target=target) for graph in graphs for target in targets)
 

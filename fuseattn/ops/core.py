@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def empty_gradient(operand: Tensor) -> Tensor:
     return torch.empty_permuted(operand.shape, (*order, 4), dtype=operand.dtype, device=operand.device)
 
 
-def _empty_backward(q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], *args: Any) -> list[Tensor]:
+def empty_gradients(q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], *args: Any) -> list[Tensor]:
     """The gradients that the last argument asks for, among those of Q, K, V and the tensors."""
     return [
         empty_gradient(tensor) if n < 3 else tensor.new_empty(tensor.shape)
@@ -82,7 +82,7 @@ def _backward(
     def request() -> Request:
         differentiated = "q", "k", "v", *slot_names(tensors)
         names = [f"d_{name}" for name in itertools.compress(differentiated, wanted)]
-        gradients = dict(zip(names, _empty_backward(q, k, v, tensors, wanted), strict=True))
+        gradients = dict(zip(names, empty_gradients(q, k, v, tensors, wanted), strict=True))
         if not out.numel():
             return Request(None, (), {name: gradient.zero_() for name, gradient in gradients.items()})
         d_q, d_k, d_v, *d_tensors = (gradients.get(f"d_{name}") for name in differentiated)
@@ -105,6 +105,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 @torch.compiler.disable
 def _differentiate(ctx: Any, d_out: Tensor | None, d_statistics: Tensor | None, _: None) -> tuple[Any, ...]:
+    return gradients_by(torch.ops.fuseattn.attention_backward, (), ctx, d_out, d_statistics)
+
+
+def gradients_by(
+    backward: Callable[..., list[Tensor]],
+    further: Sequence[Any],
+    ctx: Any,
+    d_out: Tensor | None,
+    d_statistics: Tensor | None,
+) -> tuple[Any, ...]:
+    """Of a core's arguments. `further` ones follow the spec among those of `backward`."""
     q, k, v, out, statistics, *tensors = ctx.saved_tensors
     score = parse_spec(ctx.spec).score
     learned = {load.slot for load in learned_loads(score)}
@@ -115,7 +126,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_statistics: Tensor | None, 
     ]
     d_out = torch.zeros_like(out, dtype=v.dtype) if d_out is None else d_out.to(v.dtype)
     site = (q, k, v, tensors, ctx.scalars, ctx.spec)
-    found = iter(torch.ops.fuseattn.attention_backward(*site, out, statistics, d_out, d_statistics, wanted))
+    found = iter(backward(*site, *further, out, statistics, d_out, d_statistics, wanted))
     d_q, d_k, d_v, *d_tensors = (next(found) if is_wanted else None for is_wanted in wanted)
     if any(expr.op == "score" for expr in reached(score)):  # a zero scale gives zeros, and not None as a detach does
         d_q, d_k = (torch.zeros_like(x) if d is None and x.requires_grad else d for d, x in ((d_q, q), (d_k, k)))
@@ -125,7 +136,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_statistics: Tensor | None, 
     return d_q, d_k, d_v, d_tensors, *others
 
 
-def _no_second_derivative(*_: object) -> None:
+def no_second_derivative(*_: object) -> None:
     raise NotImplementedError("fused attention has no second derivative: run the unfused model for that")
 
 
@@ -138,7 +149,7 @@ define(
     f"attention_backward({SITE_ARGUMENTS}, Tensor out, Tensor statistics, Tensor d_out, Tensor? d_statistics,"
     " bool[] wanted) -> Tensor[]",
     _backward,
-    _empty_backward,
+    empty_gradients,
     is_backward=True,
 )
 # Inductor removes a plain clone, and would then save the very input that the graph overwrites.
@@ -146,5 +157,5 @@ library.define("copy(Tensor x) -> Tensor", tags=TAGS)
 library.impl("copy", torch.clone, "CompositeExplicitAutograd")
 torch.library.register_fake("fuseattn::copy", torch.empty_like, lib=library)
 register_autograd(library, "attention_forward", _differentiate, _save)
-register_autograd(library, "attention_backward", _no_second_derivative)
+register_autograd(library, "attention_backward", no_second_derivative)
 register_autograd(library, "copy", lambda _, gradient: gradient)

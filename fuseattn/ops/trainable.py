@@ -12,7 +12,7 @@ from ..ir.analysis.shifts import differentiates_max
 from ..ir.dtypes import TORCH_DTYPES
 from ..ir.evaluate import Captured, evaluate
 from ..ir.expr import Expr
-from ..ir.spec import SpecError
+from ..ir.spec import Spec, SpecError
 from ..ir.text import parse_policy, parse_spec, spec_text
 from ..ir.training import core, output_factor, over_ties
 from .attention import SITE_ARGUMENTS
@@ -47,8 +47,7 @@ def _trainable_attention(
     if any(site.operands) or "feature" in site.output.reads or site.latent:
         raise SpecError("a site that trains takes plain operands, and absorbs no work on its result")
     k, v = (t.expand(*q.shape[:2], 1, -1, -1) for t in (k, v))
-    factor = output_factor(site)
-    copies = exposed and factor is None and torch.is_grad_enabled()
+    copies = exposed and output_factor(site) is None and torch.is_grad_enabled()
     out, statistics, _ = attend(q, k, v, tensors, scalars, spec_text(core(site), policy), schedule, tile, copies)
     row_max, row_sum = statistics[..., :1].detach(), statistics[..., 1:2]
     if differentiates_max(site):
@@ -56,11 +55,16 @@ def _trainable_attention(
         count = attend(q, k, v, [*tensors, row_max[..., 0]], scalars, ties, None, [], False)[1][..., 1:2]
         rise = _OnlyGradient.apply(count.clamp(min=0.5).log())
         row_max, row_sum = row_max + rise, row_sum * (-rise).exp()
-    of_rows = _row_evaluator(row_max, row_sum, Captured(tensors, scalars))
-    if factor is not None:
+    return from_core(site, out, row_max, row_sum, Captured(tensors, scalars))
+
+
+def from_core(site: Spec, out: Tensor, row_max: Tensor, row_sum: Tensor, captured: Captured) -> tuple[Tensor, Tensor]:
+    """The site's results, from those of its core."""
+    of_rows = _row_evaluator(row_max, row_sum, captured)
+    if (factor := output_factor(site)) is not None:
         out = (out * of_rows(factor, site.has_softmax)).to(TORCH_DTYPES[site.dtype])
     rows = [of_rows(expr, False) for expr in site.row_outputs]
-    return out, torch.cat(rows, -1) if rows else statistics.detach()[..., :0]
+    return out, torch.cat(rows, -1) if rows else row_sum.detach()[..., :0]
 
 
 def _row_evaluator(row_max: Tensor, row_sum: Tensor, captured: Captured) -> Callable[[Expr, bool], Tensor]:

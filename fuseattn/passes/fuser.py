@@ -126,7 +126,7 @@ class Fuser:
         # Without our kernels, torch runs its own attention best, and Inductor the elementwise work.
         has_no_kernels = self._options.is_for_inductor and not self._hardware.runs_kernels(plain.attentions[0].device)
         defers = has_no_kernels and not self._hardware.is_pretended
-        is_left_to_torch = has_no_kernels and self._suits_torch(candidate)
+        is_left_to_torch = has_no_kernels and not plain.attentions[0].sharding.sequence and self._suits_torch(candidate)
 
         def splice(found: Match) -> Fused:
             fused = Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch)

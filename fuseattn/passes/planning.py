@@ -67,7 +67,8 @@ class Planner:
         may_be_long = varies or problem.keys * (1 + promising) >= _MIN_SCHEDULED_KEYS
         scans = may_be_long and has_kernels and not key_ranges(mask).tight
         # Only the launch knows the lengths of a dynamic graph, or whether a matrix is aligned for TMA.
-        settled = estimate.sets_schedule_tile and not varies and not problem.staged_itemsize
+        is_whole = attention.sharding.sequence is None  # else the kernels run on parts of it
+        settled = estimate.sets_schedule_tile and not varies and not problem.staged_itemsize and is_whole
         tile = estimate.tile if settled else _DIVISIBLE_TILE
         # The latent kernel's TMA descriptors hold the length.
         may_step = varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
@@ -77,7 +78,7 @@ class Planner:
             Policy(self.options.variant, self.options.autotune, invariant, dynamic_kv_len, problem.fp8),
             tile if scans else None,
             tf32=self.allows_tf32 and torch.float32 in attention.dtypes,
-            residual=is_rounded and pays_to_keep_residual(problem, estimate.seconds, gpu),
+            residual=is_rounded and is_whole and pays_to_keep_residual(problem, estimate.seconds, gpu),
             readout_tile=_DIVISIBLE_TILE if may_be_long and has_kernels and problem.queries > FEW_QUERIES else None,
         )
         return choice, estimate, problem
@@ -99,7 +100,9 @@ class Planner:
 
     def check_gain(self, attention: Attention, eager_bytes: int) -> None:
         problem = self._problem(attention)
-        if not pays_to_fuse(problem, eager_bytes, self.hardware.gpu_of(attention.device)):
+        if not attention.sharding.sequence and not pays_to_fuse(
+            problem, eager_bytes, self.hardware.gpu_of(attention.device)
+        ):
             times = (problem.query_bytes + problem.key_bytes) / eager_bytes
             reason = f"fusing would not gain: a kernel would move {times:.0f} times the bytes that eager does"
             raise Refusal(reason, f"its keys or values would be repeated for each query or head, so {RUNS_AS_WRITTEN}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...ir.analysis.shifts import shift_cancels
+from ...ir.analysis.shifts import differentiates_max, shift_cancels
 from ...ir.build import apply, rewrite, where
 from ...ir.derivatives import stop_gradient, stop_gradient_at_leaves
 from ...ir.dtypes import FROM_TORCH, DType
@@ -242,6 +242,8 @@ class _Attempt:
             if sharding.mesh:
                 raise refusal.other_columns(part.rows.value)
             spec = replace(spec, row_outputs=(ROW_MAX, ROW_SUM), any_shift=True)
+        if sharding.sequence and self.trains and differentiates_max(spec):
+            raise Refusal("its keys are sharded, and the maximum of its rows takes a gradient", None)
         if self.reads and (sharding.mesh or dots.rest):
             raise refusal.weights_escape(next(iter(self.reads)), "weights", returned=False)
         site = Site(self.indexer, axes, dots, term.score, lower, self.target.step)

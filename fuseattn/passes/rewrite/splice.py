@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ...cost.exchange import NVLINK_BANDWIDTH
 from ...ir.analysis.masks import Mask, find_mask
 from ...ir.build import rewrite
 from ...ir.dtypes import TORCH_DTYPES
@@ -227,6 +228,9 @@ def _emit_call(
         *_captured(emit, attention.slots, device, attention.sharding),
         spec_text(spec, choice.policy),
     )
+    if attention.sharding.sequence:
+        layout = [*(choice.schedule_tile or ())], *_ranks_of(attention), NVLINK_BANDWIDTH
+        return emit.call(torch.ops.fuseattn.sharded_attention.default, *arguments, *layout, _may_be_overwritten(match))
     attend = functools.partial(emit.call, torch.ops.fuseattn.attention.default)
     if attention.trains:
         attend = functools.partial(
@@ -253,8 +257,17 @@ def _emit_call(
     return attend(*arguments, emit.passed_in(schedule), tile)
 
 
+def _ranks_of(attention: Attention) -> tuple[str, int, list[int], list[int]]:
+    """The group that shares the sequence, this rank, and the queries and keys of each."""
+    mesh, sequence, axes = attention.sharding.mesh, attention.sharding.sequence, attention.axes
+    assert mesh is not None and sequence is not None
+    lengths = sequence.lengths(sequence.query, axes.query), sequence.lengths(sequence.key, axes.key)
+    return mesh.get_group(sequence.mesh_axis).group_name, sequence.rank, *lengths
+
+
 def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
-    groups, view, dtype = attention.axes.of_operand(which), attention.operands[which].view, attention.dtypes[which]
+    held = replace(attention.axes, key=[*map(attention.sharding.local, attention.axes.key)])
+    groups, view, dtype = held.of_operand(which), attention.operands[which].view, attention.dtypes[which]
     if which == 0 and attention.rest_of_q:
         axes = attention.axes
         parts = [
@@ -264,7 +277,11 @@ def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:
         return emit.call(aten.cat.default, parts, 4)
     if attention.spec.operands[which] is None:
         node = emit.arranged(
-            unwrapped(emit, view.value, attention.sharding), view, groups, dtype, expand=(3, 4) if which else range(5)
+            unwrapped(emit, view.value, attention.sharding, is_operand=True),
+            view,
+            groups,
+            dtype,
+            expand=(3, 4) if which else range(5),
         )
         return (
             emit.call(aten.detach.default, node) if emit.trains and attention.operands[which].stops_gradients else node

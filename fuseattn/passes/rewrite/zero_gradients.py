@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 def with_zero_gradients(emit: Emitter, result: fx.Node, match: Match) -> fx.Node:
     for value in _unread(match) if match.trains else ():
-        node = unwrapped(emit, value, match.attentions[0].sharding)
+        node = unwrapped(emit, value, match.attentions[0].sharding, is_operand=True)
         nothing = emit.call(aten.slice.Tensor, emit.call(aten.unsqueeze.default, node, 0), 0, 0, 0)
         zero = emit.call(aten.sum.default, nothing, dtype=match.result.value.dtype)
         result = emit.call(aten.sub.Tensor, result, zero)

@@ -1,6 +1,7 @@
 """Divides a site over DTensors among the ranks: each runs the operator on its own heads, batch or queries.
 
-A sharded variable counts through one rank's part. Expressions still see the global position, by an offset.
+A sharded variable counts through one rank's part. Expressions still see the global position, by an offset. Along a mesh
+axis that divides the keys the operator itself adds the offsets: see `sequence.py`.
 """
 
 from __future__ import annotations
@@ -20,11 +21,12 @@ from ..trace.refusal import Refusal
 from ..trace.sizes import Sizes, product, quotient
 from ..trace.values import Size, Value
 from .placements import distributed, leading_variable, sharded_axes
+from .sequence import SequenceShards, sequence_shards
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-_HINT = "shard the queries, keys and values alike, by heads or by batch"
+_HINT = "shard the queries, keys and values alike, by heads, by batch or along the sequence"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Sharding:
 
     mesh: DeviceMesh | None = None
     variables: dict[int, Variable] = dataclasses.field(default_factory=dict)  # by the mesh axis that divides each
+    sequence: SequenceShards | None = None  # along a further mesh axis
 
     def _mesh_axes(self, variable: Variable) -> list[int]:
         return [n for n, sharded in sorted(self.variables.items()) if sharded == variable]
@@ -40,6 +43,8 @@ class Sharding:
     def local(self, variable: Variable) -> Variable:
         if self.mesh is None:
             return variable
+        if self.sequence and variable in self.sequence.variables:
+            return self.sequence.local(variable)
         size = quotient(variable.size, product(map(self.mesh.size, self._mesh_axes(variable))))
         if size is None:
             raise Refusal("its shards are uneven", "use a mesh whose size divides the heads and the key heads")
@@ -54,11 +59,17 @@ class Sharding:
         return part * self.local(variable).size
 
     def axes(self, axes: Axes) -> Axes:
-        return Axes(**{name: [*map(self.local, variables)] for name, variables in vars(axes).items()})
+        """With all of the keys, which the rank's queries see whoever holds them."""
+        local = Axes(**{name: [*map(self.local, variables)] for name, variables in vars(axes).items()})
+        return replace(local, key=axes.key)
+
+    def shards_of(self, value: Value) -> dict[int, int]:
+        """Its axis for each mesh axis that shards it, other than that of the sequence."""
+        return {n: axis for n, axis in (sharded_axes(value) or {}).items() if n in self.variables}
 
     def held(self, value: Value) -> set[Variable]:
         """The variables along which the value is sharded. Refuses a value that is only partly sharded along one."""
-        sharded = sharded_axes(value) or {}
+        sharded = self.shards_of(value)
         held = {self.variables[n] for n in sharded}
         if any(n not in sharded for variable in held for n in self._mesh_axes(variable)):
             raise _mismatch(value)
@@ -91,9 +102,12 @@ class Sharding:
     def axes_in(self, result: View) -> dict[int, int]:
         """The axis of a local result that each mesh axis shards."""
         leading = {axis.variables[0]: n for n, axis in enumerate(result.axes) if axis.variables}
-        if not all(self.local(variable) in leading for variable in self.variables.values()):
+        variables = dict(self.variables)
+        if self.sequence and self.sequence.query:
+            variables[self.sequence.mesh_axis] = self.sequence.query
+        if not all(self.local(variable) in leading for variable in variables.values()):
             raise _mismatch(result.value)
-        return {n: leading[self.local(variable)] for n, variable in self.variables.items()}
+        return {n: leading[self.local(variable)] for n, variable in variables.items()}
 
 
 def settle_sharding(indexer: Indexer, axes: Axes, operands: Sequence[View], roots: Iterable[Expr]) -> Sharding:
@@ -116,16 +130,21 @@ def settle_sharding(indexer: Indexer, axes: Axes, operands: Sequence[View], root
         for view in operands
     ]
     reads += [(value, tuple(map(indexer.position, indices))) for value, indices in loads if sharded_axes(value)]
+    sequence = sequence_shards(indexer, axes, meshes[0], reads[: len(operands)], loads)
     variables: dict[int, Variable] = {}
     for value, index in reads:
         for n, axis in (sharded_axes(value) or {}).items():
+            if sequence and n == sequence.mesh_axis:
+                continue
             variable = leading_variable(indexer, index[axis], value.shape[axis])
-            if variable in (*axes.key, *axes.feature, *axes.summed):
-                raise Refusal(f"it is sharded along the {'keys' if variable in axes.key else 'features'}", _HINT, value)
+            if variable in (*axes.feature, *axes.summed):
+                raise Refusal("it is sharded along the features", _HINT, value)
+            if variable in axes.key or (sequence and variable in axes.query):
+                raise _mismatch(value)
             if variable is None or variables.setdefault(n, variable) != variable:
                 raise _mismatch(value)
     _specialise_sharded_sizes(indexer.sizes, meshes[0], variables)
-    return Sharding(meshes[0], variables)
+    return Sharding(meshes[0], variables, sequence)
 
 
 def common(shardings: Iterable[Sharding]) -> Sharding:
@@ -157,11 +176,11 @@ class ShardedLowering(Lowering):
     """Over one rank's axes. The offsets are scalars and not constants, so that all ranks run the same kernel."""
 
     def __init__(self, sizes: Sizes, axes: Axes, sharding: Sharding, indexer: Indexer) -> None:
-        super().__init__(sizes, sharding.axes(axes))
-        self._sharding, self._indexer = sharding, indexer
+        self._sharding, self._indexer = replace(sharding, sequence=None), indexer
+        super().__init__(sizes, self._sharding.axes(axes))
 
     def _leaf(self, expr: Expr) -> Expr | None:
-        if expr.op != "load" or not (sharded := sharded_axes(tensor := expr.value_as(Value))):
+        if expr.op != "load" or not (sharded := self._sharding.shards_of(tensor := expr.value_as(Value))):
             return super()._leaf(expr)
         self._sharding.held(tensor)
         leading = {axis: self._sharding.variables[n] for n, axis in sharded.items()}

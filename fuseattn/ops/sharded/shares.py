@@ -1,0 +1,76 @@
+"""How much of each rank's keys each rank's queries see. Every rank finds the same."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from ...ir.analysis.masks import find_mask
+from ...ir.evaluate import evaluate
+from ...ir.expr import TRUE, find
+from ...kernels.common.layouts import sizes_read
+from ...runtime import dispatch
+from ...torch_private.collectives import all_gather, awaited
+from .call import Part, Ranks
+
+_TILE = 128
+_EVALUATED_AT_ONCE = 2**20
+_MOST_KNOWN = 256
+_known: dict[Hashable, list[list[float]]] = {}
+
+
+def visible_shares(site: Part, q: Tensor, ranks: Ranks) -> list[list[float]]:
+    """A mask that depends on data is scanned at each call, and the host waits for that."""
+    mask = find_mask(site.spec.score)
+    if mask.keep is TRUE:
+        return [[1.0] * ranks.count] * ranks.count
+    if any(find(root, lambda expr: expr.op == "load") for root in mask.roots):
+        return awaited(all_gather(_of_rank(site, q, ranks, ranks.rank)[None], ranks.count, ranks.group)).tolist()
+    # With no collective, since ranks may differ in what they remember.
+    key = mask, (*site.scalars,), q.shape[:3], (*ranks.queries,), (*ranks.keys,), q.device
+    if (shares := _known.get(key)) is None:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        shares = _known[key] = [_of_rank(site, q, ranks, rank).tolist() for rank in range(ranks.count)]
+    return shares
+
+
+def _of_rank(site: Part, q: Tensor, ranks: Ranks, rank: int) -> Tensor:
+    rows, keys = site.of_rank("query", ranks.queries, rank), sum(ranks.keys)
+    scan = _by_schedule if dispatch.current().runs_kernels(q.device) else _by_evaluation
+    seen = scan(rows, q, ranks.queries[rank], keys)
+    starts = [0, *itertools.accumulate(ranks.keys)]
+    return torch.stack([seen[start:stop].mean() for start, stop in itertools.pairwise(starts)])
+
+
+def _by_schedule(rows: Part, q: Tensor, queries: int, keys: int) -> Tensor:
+    """For each key, the share of the tiles of queries that visit it."""
+    table = rows.schedule(q, queries, keys, (_TILE, _TILE)).flatten(0, 3)
+    count, tiles = table[:, 1:2], table[:, 2:]
+    is_listed = torch.arange(tiles.shape[1], device=q.device) < count
+    visits = torch.zeros(tiles.shape, device=q.device).scatter_add_(
+        1, tiles.where(is_listed, 0).long(), is_listed.float()
+    )
+    return visits.mean(0).repeat_interleave(_TILE)[:keys]
+
+
+def _by_evaluation(rows: Part, q: Tensor, queries: int, keys: int) -> Tensor:
+    """For each key, the share of the rows that see it."""
+    mask = find_mask(rows.spec.score)
+    owners = sizes_read(q.shape, *mask.roots)
+    sizes = zip(("batch", "head", "group", "query", "key"), (*owners, queries, keys), strict=True)
+    leaves = {
+        name: torch.arange(size, device=q.device).view(-1, *[1] * (4 - n)) for n, (name, size) in enumerate(sizes)
+    }
+    seen = torch.zeros(keys, device=q.device)
+    for query in leaves["query"].split(max(1, _EVALUATED_AT_ONCE // (keys * torch.Size(owners).numel()))):
+        shape = *owners, len(query), keys
+        visible = evaluate(mask.keep, leaves | {"query": query}, rows.captured, q.device).expand(shape)
+        if mask.anchor is not None:
+            anchors = evaluate(mask.anchor, leaves | {"query": query}, rows.captured, q.device).expand(shape)
+            visible = visible | ~anchors.any(-1, keepdim=True)
+        seen += visible.sum(3, dtype=torch.int32).flatten(0, 2).float().mean(0)
+    return seen / queries
