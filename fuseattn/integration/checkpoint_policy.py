@@ -16,7 +16,7 @@ from .. import ops  # noqa: F401  (registers the operators)
 from ..torch_private.autograd import wrap_checkpoint_policy
 from ..torch_private.operators import SDPA_KERNELS
 
-_SITES = torch.ops.fuseattn.attention.default, torch.ops.fuseattn.attention_forward.default
+_SITES = [getattr(torch.ops.fuseattn, name).default for name in ("attention", "attention_forward", "sharded_forward")]
 _RECOMPUTES = False, CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE
 
 

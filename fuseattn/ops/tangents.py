@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..ir.dtypes import TORCH_DTYPES
 from ..ir.evaluate import Captured, evaluate
-from ..ir.expr import AXES, Expr
+from ..ir.expr import AXES, WEIGHTED, Expr
 from ..ir.text import parse_policy, parse_spec, spec_text
 from ..ir.training import core, output_factor
 from ..kernels.call import Schedule, Tangent, slot_names
@@ -99,10 +99,13 @@ def _of_site(
     k, v = (x.expand(*q.shape[:2], 1, -1, -1) for x in (k, v))
     k = torch.cat([v, k], -1) if site.latent else k
     plain = replace(site, operands=(None, None, None), latent=False)
+    is_core = "feature" not in site.output.reads and output_factor(plain) is None
+    if not is_core and site.has_softmax:
+        plain = replace(plain, output=WEIGHTED)  # the core of any output but a mean is the plain mean
     text = spec_text(core(plain), parse_policy(spec))
     out, statistics, _ = _of_core(q, k, v, tensors, scalars, text, schedule, tile, False)
     state = {"row_max": statistics[..., :1].detach(), "row_sum": statistics[..., 1:2]}
-    if output_factor(plain) is not None:
+    if not is_core:
         weighted = out.float() * state["row_sum"] if site.has_softmax else out.float()
         out = value(site.output, out, "query", weighted=weighted, **state).to(TORCH_DTYPES[site.dtype])
     rows = [value(expr, state["row_sum"], "query", **state) for expr in site.row_outputs]

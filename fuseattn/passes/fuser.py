@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from ..cost.problem import Problem
 from ..cost.roofline import Estimate
+from ..ir.spec import NARROW_HEAD_SIZE
 from ..options import Options
+from ..torch_private.tensors import sdpa_has_a_ring
 from .absorb.caches import with_cache_loads
 from .absorb.epilogue import with_epilogue
 from .absorb.prologue import with_prologues
@@ -122,11 +124,15 @@ class Fuser:
             return plain
         if not candidate.has_softmax and any(is_feed_forward(self._outline, one) for one in plain.attentions):
             return NoMatch.NOT_ATTENTION
+        first = plain.attentions[0]
+        if first.sharding.sequence and _is_torchs(candidate) and sdpa_has_a_ring(first.operands[1].view.value.fake):
+            # Its shards may hold the tokens in another order, which only that ring knows.
+            raise Refusal("torch's context parallelism runs it")
         self._check_gain(plain, planner)
         # Without our kernels, torch runs its own attention best, and Inductor the elementwise work.
         has_no_kernels = self._options.is_for_inductor and not self._hardware.runs_kernels(plain.attentions[0].device)
         defers = has_no_kernels and not self._hardware.is_pretended
-        is_left_to_torch = has_no_kernels and not plain.attentions[0].sharding.sequence and self._suits_torch(candidate)
+        is_left_to_torch = has_no_kernels and not first.sharding.sequence and self._suits_torch(candidate)
 
         def splice(found: Match) -> Fused:
             fused = Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch)
@@ -135,7 +141,7 @@ class Fuser:
             return fused
 
         # Derivatives read the operands and the result as the matmuls see them, as do readouts and sharding.
-        is_differentiated, first = plain.trains or candidate.second.result.step.has_tangents, plain.attentions[0]
+        is_differentiated = plain.trains or candidate.second.result.step.has_tangents
         if not (defers or is_differentiated or first.readouts or first.sharding.mesh is not None):
             before = self._next_step.get(candidate.second.result)
             widest = with_epilogue(plain, candidate, self._sizes, siblings, before, planner.pays)
@@ -148,7 +154,8 @@ class Fuser:
     def _site_of(self, fused: Fused) -> Site:
         """A copy from `fuse` may be given dual tensors at any call."""
         may_be_dual = fused.match.result.value.step.has_tangents or not self._options.is_for_inductor
-        passes = may_be_dual and passes_tangents(fused.match) and not any(x.is_wide for _, _, x in fused.plans)
+        is_narrow = all(max(x.summed_size, x.value_size) <= NARROW_HEAD_SIZE for _, _, x in fused.plans)
+        passes = may_be_dual and is_narrow and passes_tangents(fused.match, self._trace)
         return Site(fused.match, [replace(choice, passes_tangents=passes) for choice, _, _ in fused.plans])
 
     def _suits_torch(self, candidate: Candidate) -> bool:

@@ -52,6 +52,7 @@ def ranked(problem: Problem, gpu: Gpu, variant: str | None = None, select: Selec
         return [replace(plan, estimate=plan.family.estimate(plan.config, problem, gpu)) for plan in fixed]
     allowed = (variant,) if variant else VARIANTS
     likely = _fitting(problem, gpu, allowed if variant or may_gain_from_decode(problem, gpu) else ("prefill",))
+    likely = likely or _fitting(problem, gpu, allowed)  # only decode computes the operands of a wide head
     return (select and (select(likely) or select(_fitting(problem, gpu, allowed)))) or likely
 
 

@@ -122,6 +122,7 @@ def call_by_attribute(
             attribute, args = write(args, keywords, [*map(described, node.inputs)])
             node.python_kernel_name = f"{name}.{attribute}"
             self.wrapper._generate_extern_kernel_alloc_helper(node, args)
+            node.python_kernel_name = name  # a C++ wrapper may be written from the same nodes
 
     custom = registry.CustomCodegen(python=lambda node, writeline: writeline(Line(V.graph.wrapper_code, node)))
     registry.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = custom

@@ -40,3 +40,9 @@ def storage_keys(tensors: Sequence[Tensor]) -> list[int]:
             storages = [tensor.untyped_storage() for tensor in tensors]  # torch keeps one object for each
             return list(map(id, storages))
     return list(map(storage_key, tensors))
+
+
+def sdpa_has_a_ring(tensor: Tensor) -> bool:
+    """Whether torch's context parallelism has replaced SDPA for the type of this DTensor."""
+    handlers = type(tensor)._op_dispatcher._custom_op_handlers  # type: ignore[attr-defined]
+    return torch.ops.aten._scaled_dot_product_flash_attention.default in handlers

@@ -56,6 +56,11 @@ def test_float32():
     check("window", *operands(70, 270, torch.float32, heads=1, value_size=16))
 
 
+def test_queries_and_values_of_different_types():
+    q, k, v = operands(40, 70, torch.float32, heads=1, value_size=16)
+    check("dense", q, k, v.half())
+
+
 @pytest.mark.parametrize("frozen", [(0, 1), (1, 2), (0, 2)])
 def test_only_some_gradients(frozen):
     check("causal", *operands(40, 140, heads=1), frozen=frozen)

@@ -1,5 +1,7 @@
 """Forward-mode derivatives: under `torch.func.jvp` and with dual tensors, compiled and through `fuse`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 
 import fuseattn
 from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, with_jvp
+from fuseattn.passes import planning
 from support import Recording, qkv
 
 ALL_FORMS = FORMS | LEARNED | ABSORBED | NO_SOFTMAX
@@ -27,7 +30,7 @@ def arguments(learn=False, length=9):
 
 def traced(program, args):
     """`make_fx` would drop a detach."""
-    return fx.symbolic_trace(program) if program in (detaches_weights, detaches_keys) else make_fx(program)(*args)
+    return fx.symbolic_trace(program) if "detaches" in program.__name__ else make_fx(program)(*args)
 
 
 def fuse(program, args):
@@ -121,13 +124,17 @@ def detaches_keys(q, k, v, bias):
     return attend(q, k.detach(), v, bias.detach())
 
 
+def detaches_in_place(q, k, v, bias):
+    return attend(q, (k * 2).detach_(), v, bias)
+
+
 def with_no_grad(q, k, v, bias):
     with torch.no_grad():
         k = k * 2
     return attend(q, k, v, bias)
 
 
-@pytest.mark.parametrize("program", [detaches_weights, detaches_keys, with_no_grad])
+@pytest.mark.parametrize("program", [detaches_weights, detaches_keys, detaches_in_place, with_no_grad])
 def test_only_a_detach_stops_a_tangent(program):
     args = arguments()
     assert len(fused_sites(with_jvp(program), args)) == 1
@@ -137,6 +144,36 @@ def test_only_a_detach_stops_a_tangent(program):
         assert program is not with_no_grad and "no forward-mode derivative" in str(error)
     else:
         assert_close(got, with_jvp(program)(*args), **CLOSE)
+
+
+def with_a_log_sum_exp(q, k, v, bias):
+    s = q @ k.mT + bias
+    return s.softmax(-1) @ v, s.logsumexp(-1)
+
+
+def with_a_padded_table(q, k, v, table):
+    at = torch.arange(9)
+    return attend(q, k, v, F.embedding((at[:, None] - at).abs(), table, padding_idx=0)[..., 0])
+
+
+@pytest.mark.parametrize("program", [with_a_log_sum_exp, with_a_padded_table])
+def test_a_tangent_flows_where_a_gradient_does_not(program):
+    args = arguments()
+    args[2].requires_grad_()
+    fused, _ = fuseattn.fuse(fx.symbolic_trace(program), args)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        with_jvp(fused)(*args)
+
+
+def test_an_absorbed_mask_over_the_features():
+    def program(q, k, v, bias, gate):
+        return torch.where(gate > 0, attend(q, k, v, bias), 0.0)
+
+    args = *arguments(), torch.randn(16)
+    with mock.patch.object(planning, "pays_to_absorb", return_value=True):
+        fused = fuse(program, args)
+    assert "where" not in fused.code.replace("where.f32", "")
+    assert_close(with_jvp(fused)(*args), with_jvp(program)(*args), **CLOSE)
 
 
 def test_a_site_after_a_dual_level():

@@ -1,14 +1,7 @@
 """DDP, FSDP2 and DTensors on two gloo processes. One spawn runs every check, and each is then reported as a test."""
 
 import copy
-import datetime
-import json
 import math
-import os
-import sys
-import traceback
-import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -19,19 +12,18 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-import fuseattn
-from fuseattn import fusion
-from fuseattn.integration import backend as entry
 from support import Recording, qkv, scores
 
 if not dist.is_available() or not dist.is_gloo_available():
     pytest.skip("needs gloo", allow_module_level=True)
 
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import ranks
+from ranks import Noting, assert_fused, beside, spread, whole
 
 RANKS, LENGTH, HEADS = 2, 6, 4
 WIDTH = 512  # a square weight then fills the smallest bucket that DDP allows
@@ -44,28 +36,6 @@ CHECKS = {}
 def check(function):
     CHECKS[function.__name__] = function
     return function
-
-
-class Noting:
-    """The real backend, with the sites that it found."""
-
-    def __init__(self):
-        self.graphs, self.sites = [], []
-
-    def __call__(self, graph, inputs):
-        self.graphs.append(graph)
-
-        def findings_of(*args):
-            found = fusion.findings_of(*args)
-            self.sites += [finding.site for finding in found]
-            return found
-
-        with mock.patch.object(entry, "findings_of", findings_of):
-            return entry.backend(graph, inputs)
-
-
-def assert_fused(backend, sites=1):
-    assert [site.reason for site in backend.sites] == [None] * sites
 
 
 class Collectives(TorchDispatchMode):
@@ -95,40 +65,9 @@ class Silent(Recording):
         return run
 
 
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
-
-
-def spread(x, mesh, placement):
-    if placement.is_partial():
-        return DTensor.from_local(x / RANKS, mesh, [placement])
-    return distribute_tensor(x, mesh, [placement], src_data_rank=None)
-
-
-def beside(x, like):
-    """A tensor that every rank computes, in a form that may meet `like`."""
-    return DTensor.from_local(x, like.device_mesh) if isinstance(like, DTensor) else x
-
-
 def compare(mesh, program, tensors, placements, backend=None, declined=None, trains=True):
-    """Against one process for the numbers, and against eager DTensors for the placements."""
     backend = backend or (Recording() if declined else Silent())
-    args = [spread(x, mesh, to).requires_grad_(trains) for x, to in zip(tensors, placements, strict=True)]
-    plain = [x.clone().requires_grad_(trains) for x in tensors]
-    got, want = torch.compile(program, backend=backend)(*args), program(*plain)
-    eager, loss = program(*args), 0
-    for have, truth, same in zip(*(x if isinstance(x, tuple) else (x,) for x in (got, want, eager)), strict=True):
-        assert (have.placements, have.stride()) == (same.placements, same.stride())
-        assert_close(whole(have), truth, atol=1e-4, rtol=1e-4)
-        upstream = torch.randn(truth.shape)
-        loss = loss + (whole(have) * upstream).sum() + (truth * upstream).sum()
-    if trains:
-        loss.backward()
-        assert_close([whole(x.grad) for x in args], [x.grad for x in plain], atol=1e-4, rtol=1e-4)
-    if declined:
-        assert declined in backend.sites[0].reason
-    else:
-        assert_fused(backend)
+    ranks.compare(mesh, program, tensors, placements, backend, declined, trains)
 
 
 def operands(batch=ROWS, heads=HEADS, **sizes):
@@ -187,7 +126,6 @@ case("one_head_a_rank", grouped, lambda: operands(kv_heads=2), [HEAD] * 3)
 case("one_key_head", grouped, lambda: operands(batch=1, kv_heads=1), [HEAD, WHOLE, WHOLE])
 case("sinks", with_sinks, with_bias(HEADS, 1, 1), [HEAD] * 3 + [Shard(0)])
 case("row_sums", with_row_sums, operands, [HEAD] * 3)
-case("sharded_keys", attend, operands, [SEQUENCE] * 3, declined="along the keys", trains=False)
 case("partial", attend, operands, [WHOLE, WHOLE, Partial()], declined="partial", trains=False)
 case("uneven", attend, lambda: qkv(5), [SEQUENCE, WHOLE, WHOLE], declined="uneven", trains=False)
 
@@ -330,33 +268,11 @@ def fsdp(mesh):
     assert backend.sites and all(site.fused for site in backend.sites)
 
 
-def run_checks(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    warnings.simplefilter("error", fuseattn.FallbackWarning)
-    store, timeout = dist.FileStore(str(folder / "store"), RANKS), datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    mesh, failures = init_device_mesh("cpu", (RANKS,)), {}
-    for name, function in CHECKS.items():
-        torch.manual_seed(0)
-        torch.compiler.reset()
-
-        try:
-            function(mesh)
-        except Exception:
-            failures[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(failures))
-    dist.destroy_process_group()
-
-
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_checks, (folder,), RANKS)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+    return ranks.failures_of(__name__, RANKS, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_two_ranks(name, failures):
-    for rank, failed in enumerate(failures):
-        if name in failed:
-            pytest.fail(f"on rank {rank}:\n{failed[name]}", pytrace=False)
+    ranks.assert_passed(name, failures)

@@ -11,11 +11,12 @@ import torch
 from dispatchers import changed, forcing, of
 from forms import FORMS, attend
 from fuseattn.cost.gpus import GPUS
+from fuseattn.cost.problem import Problem, RowWork
 from fuseattn.integration.explain import survey
 from fuseattn.kernels.launch_plan import Constants, KernelStep
 from fuseattn.report.planned import planned
 from fuseattn.runtime.bindings import value_of
-from fuseattn.runtime.families import of_families
+from fuseattn.runtime.families import of_families, ranked
 from support import Recording, gradients, qkv
 
 
@@ -95,3 +96,8 @@ def test_a_forced_plan_shows_in_the_report():
             (finding,) = survey(attend, args, {})
         peaks.append(finding.site.peak_bytes_after)
     assert peaks[1] - peaks[0] == 8 * 6 * (16 + 2) * 4  # a partial state for each further split of each row
+
+
+def test_a_wide_head_whose_operands_were_absorbed_for_few_queries_keeps_a_kernel_for_many():
+    problem = Problem(8, 4, 4096, 4096, 512, 512, 2, on_queries=RowWork(operations=1))
+    assert ranked(problem, GPUS["H100"])[0].family.name == "decode"

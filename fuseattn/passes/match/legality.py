@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 from ...ir.analysis.shifts import differentiates_max
 from ...ir.derivatives import takes_gradients
-from ...ir.expr import Expr
+from ...ir.expr import Expr, walk
+from ...ir.table import STOP_GRADIENT
 from ..index.strided import View
 from ..trace import refusal
 from ..trace.dropout import mask_is_read
@@ -45,11 +46,13 @@ def no_tangents(reason: str) -> Refusal:
     return Refusal(reason, "differentiate in reverse mode, or run an attention that needs no tangent outside the level")
 
 
-def passes_tangents(match: Match) -> bool:
+def passes_tangents(match: Match, trace: Trace) -> bool:
     """Whether the operator's forward-mode derivative is the program's. Unlike a detach, `no_grad` lets tangents by."""
     end = match.result.value.step
     passed = (*match.region, *match.bypassed)
     if any(_stops_a_tangent(x) or x.hides_gradients or x.grad_enabled != end.grad_enabled for x in passed):
+        return False
+    if trace.detaches_in_place or any(x.op == STOP_GRADIENT for one in match.attentions for x in walk(*one.spec.roots)):
         return False
     return not any(x.readouts or x.sharding.mesh or differentiates_max(x.spec) for x in match.attentions)
 

@@ -17,7 +17,7 @@ from ...ir.dtypes import TORCH_DTYPES
 from ...ir.expr import Expr, load, scalar
 from ...ir.policy import Policy
 from ...ir.primitives import Scalar
-from ...ir.text import mask_text, spec_text
+from ...ir.text import mask_text, parse_policy, parse_spec, spec_text
 from ...torch_private.dynamo import guards_are_checked
 from ..index.lowering import Slots
 from ..match.legality import check_plain_step, no_tangents
@@ -39,6 +39,7 @@ from .readouts import emit_readouts
 from .zero_gradients import with_zero_gradients
 
 aten = torch.ops.aten
+_SPEC = 5  # its place among the arguments of a site's operator
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,7 @@ class Splicer:
                 for home, _ in value.homes
                 if home.graph is emit.graph and self._later_users(home, end)
             ]
-            stops_tangents = any(x.target in (aten.detach.default, torch.ops.fuseattn.copy.default) for x in emit.added)
-            if end.has_tangents and (stops_tangents or not all(x.passes_tangents for s in sites for x in s.choices)):
-                cause = "its heads are wide, or a part of it is detached, read or overwritten"
-                raise no_tangents(f"under forward-mode differentiation, {cause}")
+            _settle_tangents(emit, sites)
             if not moves:
                 raise Refusal(
                     "no node of the graph holds its result alone", "take the tensor out of the module's tuple"
@@ -147,6 +145,19 @@ class Splicer:
             for graph, dead_before in self._dead_before.items():
                 prune(graph, needed_nodes(graph, self._trace.steps, origins), dead_before)
             narrowed = any(list(map(subgraphs.drop_unread, self._trace.subgraphs.values())))
+
+
+def _settle_tangents(emit: Emitter, sites: Sequence[Site]) -> None:
+    """The detaches and copies that stand for eager's gradients would drop tangents that eager keeps."""
+    drops = any(x.target in (aten.detach.default, torch.ops.fuseattn.copy.default) for x in emit.added)
+    if not drops and all(choice.passes_tangents for site in sites for choice in site.choices):
+        return
+    if emit.end.has_tangents:
+        raise no_tangents("it runs under forward-mode differentiation, in a form that has no kernel for that")
+    operators = torch.ops.fuseattn.attention.default, torch.ops.fuseattn.trainable_attention.default
+    for node in (x for x in emit.added if drops and x.target in operators):
+        text = str(node.args[_SPEC])
+        node.update_arg(_SPEC, spec_text(replace(parse_spec(text), passes_tangents=False), parse_policy(text)))
 
 
 def _emit_results(emit: Emitter, sites: Sequence[Site], shared: dict[Hashable, fx.Node]) -> None:

@@ -19,14 +19,15 @@ def distributed(value: Value) -> DTensor | None:
     return value.fake if module and type(value.fake) is module.DTensor else None  # type: ignore[return-value]
 
 
-def sharded_axes(value: Value) -> dict[int, int] | None:
+def sharded_axes(value: Value, ignored: int | None = None) -> dict[int, int] | None:
     """The value's axis for each mesh axis that shards it. None if it is partial, strided or of unknown placement."""
     if (tensor := distributed(value)) is None:
         return None if value.stands_in else {}
     module = sys.modules[_MODULE]
-    if any(type(placement) not in (module.Shard, module.Replicate) for placement in tensor.placements):
+    placements = {n: one for n, one in enumerate(tensor.placements) if n != ignored}
+    if any(type(one) not in (module.Shard, module.Replicate) for one in placements.values()):
         return None
-    return {n: one.dim for n, one in enumerate(tensor.placements) if isinstance(one, module.Shard)}
+    return {n: one.dim for n, one in placements.items() if isinstance(one, module.Shard)}
 
 
 def leading_variable(indexer: Indexer, position: Position, size: Size) -> Variable | None:

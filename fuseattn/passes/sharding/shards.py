@@ -93,7 +93,8 @@ class Sharding:
         """A view of what this rank computes, which must be a shard of it."""
         if self.mesh is None:
             return view
-        if sharded_axes(view.value) is None or distributed(view.value) is None:
+        summed_over = self.sequence.mesh_axis if self.sequence else None  # eager may leave that sum for later
+        if sharded_axes(view.value, summed_over) is None or distributed(view.value) is None:
             raise _unknown_placement(view.value)
         local = View(view.value, tuple(replace(x, variables=tuple(map(self.local, x.variables))) for x in view.axes))
         self.axes_in(local)

@@ -131,6 +131,7 @@ class _Probe(fx.Interpreter):
         step.transformed = is_under_transform()
         step.has_tangents = self._duals.is_open
         recorder.step = self._trace.steps[node] = step
+        self._trace.detaches_in_place |= node.op.startswith("call") and "detach_" in str(node.target)
         for source in node.all_input_nodes:
             self._note_home(source, self.env[source], step.number - 1)
         with recorder.watching(tensors_in([self.env[source] for source in node.all_input_nodes])):

@@ -204,6 +204,7 @@ class Trace:
     symbols: dict[fx.Graph, dict[sympy.Symbol, tuple[fx.Node, int | None]]] = field(default_factory=dict)
     attributes: dict[tuple[fx.Graph, Value], str] = field(default_factory=dict)  # the paths of parameters and buffers
     tangents: list[Value] | None = None  # those that the graph unpacks, if only its primal program was traced
+    detaches_in_place: bool = False  # which leaves no mark on a tensor that needs no gradient, but drops its tangent
     written_inputs: list[int] = field(default_factory=list)
     # For each input's memory, the steps from eager's first read of it to the last site that reads it instead.
     late_reads: dict[Memory, range] = field(default_factory=dict)

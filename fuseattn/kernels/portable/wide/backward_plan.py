@@ -40,8 +40,11 @@ def _operand_gradients(run: BackwardPass, config: WideBackwardConfig, gpu: Gpu) 
     parts = launches(problem, side, 2, ceil_div(problem.key_size, width), gpu)
     most = len(parts[0])
     matrices = [
-        plan.buffer(name, (most * side, items.columns), forward.v.dtype) if is_read else None
-        for name, is_read in (("weights", pieces["v"]), ("d_scores", pieces["q"] + pieces["k"]))
+        plan.buffer(name, (most * side, items.columns), dtype) if is_read else None
+        for name, dtype, is_read in (
+            ("weights", forward.v.dtype, pieces["v"]),
+            ("d_scores", forward.q.dtype, pieces["q"] + pieces["k"]),
+        )
     ]
     sums = [
         plan.buffer(f"d_{name}_sums", (problem.keys, sizes[name]), torch.float32)

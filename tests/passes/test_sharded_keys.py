@@ -1,0 +1,197 @@
+"""Keys that are sharded along the sequence, unevenly, on four gloo processes."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from fuseattn.cost.exchange import Exchange
+from fuseattn.ops.sharded import operators, ring
+from support import Recording, qkv, scores
+
+if not dist.is_available() or not dist.is_gloo_available():
+    pytest.skip("needs gloo", allow_module_level=True)
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.experimental import register_sharding
+from torch.distributed.tensor.experimental._context_parallel import _attention as context_parallel
+
+import ranks
+from ranks import Noting, assert_fused, beside, spread, whole
+
+RANKS, LENGTH, HEADS = 4, 22, 4  # the ranks hold 6, 6, 6 and 4 tokens
+HEAD, SEQUENCE, WHOLE = Shard(1), Shard(2), Replicate()
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def exchanging(traded_axis):
+    return mock.patch.object(operators, "fastest_exchange", return_value=Exchange(0, 0, traded_axis))
+
+
+def operands(queries=LENGTH, **sizes):
+    return qkv(queries, LENGTH, **{"batch": 1, "heads": HEADS, "size": 8} | sizes)
+
+
+def distances(q, k):
+    at = torch.arange(k.shape[2])
+    return beside(at[-q.shape[2] :, None] - at, q)
+
+
+def attend(q, k, v):
+    return scores(q, k).softmax(-1) @ v
+
+
+def windowed(q, k, v):
+    distance = distances(q, k)
+    return scores(q, k).masked_fill((distance < 0) | (distance > 3), -math.inf).softmax(-1) @ v
+
+
+def with_slopes(q, k, v, slopes):
+    distance = distances(q, k)
+    return (scores(q, k) - slopes * distance).masked_fill(distance < 0, -math.inf).softmax(-1) @ v
+
+
+def by_positions(q, k, v, at):
+    """Rows that hide every key average them all."""
+    return scores(q, k).masked_fill(at[:, None] <= at + 2, -1e9).softmax(-1) @ v
+
+
+def with_sinks(q, k, v, sinks):
+    e = scores(q, k).masked_fill(distances(q, k) < 0, -math.inf).exp()
+    return e / (e.sum(-1, keepdim=True) + sinks.exp()) @ v
+
+
+def with_no_softmax(q, k, v):
+    return (scores(q, k).sigmoid() * (distances(q, k) >= 0)) @ v
+
+
+def grouped(q, k, v):
+    k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+    return windowed(q, k, v)
+
+
+def for_each_head():
+    return *operands(), torch.rand(HEADS, 1, 1)
+
+
+def case(name, program, tensors, placements, exchanges=(None, 1), backend=Recording, **options):
+    def run(mesh):
+        for traded_axis in exchanges:
+            torch.compiler.reset()
+            with exchanging(traded_axis):
+                ranks.compare(mesh, program, tensors(), placements, backend(), **options)
+
+    CHECKS[name] = run
+
+
+case("dense", attend, operands, [SEQUENCE] * 3)
+case("inference", windowed, operands, [SEQUENCE] * 3, trains=False)
+case("learned_slopes", with_slopes, for_each_head, [SEQUENCE] * 3 + [WHOLE])
+case("permuted_positions", by_positions, lambda: (*operands(), torch.randperm(LENGTH)), [SEQUENCE] * 3 + [Shard(0)])
+case("sinks", with_sinks, for_each_head, [SEQUENCE] * 3 + [WHOLE])
+case("no_softmax", with_no_softmax, operands, [SEQUENCE] * 3)
+case("grouped_heads", grouped, lambda: operands(heads=8, kv_heads=4), [SEQUENCE] * 3)
+case("decode", with_slopes, lambda: (*operands(1), torch.rand(HEADS, 1, 1)), [WHOLE, *[SEQUENCE] * 2, WHOLE], [None])
+case(
+    "decode_with_sinks",
+    with_sinks,
+    lambda: (*operands(2), torch.rand(HEADS, 1, 1)),
+    [WHOLE, *[SEQUENCE] * 2, WHOLE],
+    [None],
+)
+case("inductor", lambda *x: checkpoint(windowed, *x, use_reentrant=False), operands, [SEQUENCE] * 3, [None], Noting)
+DECLINED = {"exchanges": [None], "trains": False}
+case("whole_values", attend, operands, [SEQUENCE, SEQUENCE, WHOLE], declined="not sharded alike", **DECLINED)
+case(
+    "sharded_matrix",
+    lambda q, k, v, bias: (scores(q, k) + bias).softmax(-1) @ v,
+    lambda: (*operands(), torch.randn(LENGTH, LENGTH)),
+    [SEQUENCE] * 3 + [Shard(0)],
+    declined="queries by keys is sharded",
+    **DECLINED,
+)
+
+
+@check
+def beside_sharded_heads(_):
+    mesh = init_device_mesh("cpu", (2, 2))
+    for traded_axis in (None, 1):
+        torch.compiler.reset()
+        with exchanging(traded_axis):
+            placements = [[HEAD, SEQUENCE]] * 3 + [[WHOLE, WHOLE]]
+            ranks.compare(mesh, with_slopes, for_each_head(), placements, Recording())
+
+
+@check
+def a_window_talks_only_to_its_neighbour(mesh):
+    args = [spread(x, mesh, SEQUENCE) for x in operands()]
+    with exchanging(None), mock.patch.object(ring, "all_to_all", wraps=ring.all_to_all) as all_to_all:
+        torch.compile(windowed, backend=Recording())(*args)
+    targets = [[n for n, count in enumerate(call.args[2]) if count] for call in all_to_all.call_args_list]
+    assert targets == [[*range(mesh.get_rank() + 1, RANKS)][:1]] * 2  # K and V
+
+
+@check
+def the_backward_pass_drops_what_the_forward_pass_did(mesh):
+    for traded_axis in (None, 1):
+        torch.compiler.reset()
+        q, k, _ = operands()
+        q, k, v = (spread(x, mesh, SEQUENCE).requires_grad_() for x in (q, k, torch.eye(LENGTH).repeat(1, HEADS, 1, 1)))
+        backend = Recording()
+        with exchanging(traded_axis):
+            out = torch.compile(lambda q, k, v: F.dropout(scores(q, k).softmax(-1), 0.5) @ v, backend=backend)(q, k, v)
+            out.backward(torch.ones_like(out))
+        kept = whole(out) != 0
+        assert 0.4 < kept.float().mean() < 0.6
+        assert_close(whole(out), scores(whole(q), whole(k)).softmax(-1) * kept * 2)
+        assert_close(whole(v.grad)[..., 0], whole(out).sum(-2))
+        assert_fused(backend)
+
+
+@check
+def sdpa_unless_torchs_own_ring_runs_it(mesh):
+    @register_sharding(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+    def as_on_a_gpu(*args, **kwargs):
+        return [([HEAD] * 2, [HEAD] * 3 + [None] * (len(args) - 3))]
+
+    def program(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    ranks.compare(mesh, program, operands(), [SEQUENCE] * 3, Recording())
+    torch.compiler.reset()
+    context_parallel._enable_cp_dtensor_dispatcher()
+    try:
+        ranks.compare(mesh, program, operands(), [SEQUENCE] * 3, Recording(), "context parallelism", trains=False)
+    finally:
+        context_parallel._disable_cp_dtensor_dispatcher()
+
+
+@check
+def another_length(mesh):
+    backend = Recording()
+    compiled = torch.compile(windowed, backend=backend)
+    for length in (22, 12):
+        args = qkv(length, batch=1, heads=HEADS, size=8)
+        assert_close(whole(compiled(*(spread(x, mesh, SEQUENCE) for x in args))), windowed(*args))
+    assert_fused(backend, 2)
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return ranks.failures_of(__name__, RANKS, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_four_ranks(name, failures):
+    ranks.assert_passed(name, failures)
