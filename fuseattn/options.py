@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
@@ -18,6 +19,7 @@ class Options:
     batch_invariant: bool = False  # whether a sequence's attention must give the same bits in any batch
     fp8_prefill: bool = False  # whether prefill may round to FP8 where that is faster
     exclude: str | Sequence[str] = ()  # names of modules, or patterns, whose attention is left alone
+    link_bandwidth: float = 450e9  # between ranks that share a sequence, in bytes a second each way: an H100's NVLink
     # The backend sets these:
     autotune: bool = False  # whether to time the best plans, as Inductor's max_autotune asks
     is_for_inductor: bool = False  # if so, on a device with no kernels of ours, Inductor keeps all that it does well
@@ -30,6 +32,8 @@ class Options:
                 raise TypeError(f"the option {name!r} takes True or False, not {value!r}")
         if not (isinstance(self.exclude, Collection) and all(isinstance(name, str) for name in self.exclude)):
             raise TypeError(f"the option 'exclude' takes a module's name or a list of names, not {self.exclude!r}")
+        if type(self.link_bandwidth) not in (int, float) or not 0 < self.link_bandwidth < math.inf:
+            raise ValueError(f"the option 'link_bandwidth' takes bytes a second, not {self.link_bandwidth!r}")
         if self.fp8_prefill and self.batch_invariant:
             raise ValueError("fp8_prefill and batch_invariant exclude each other: FP8's scales depend on the padding")
 

@@ -161,6 +161,9 @@ def _command(function: Callable[..., int]) -> click.Command:
     callback=_options,
     help="One of the backend's options, such as exclude=vision_tower.",
 )
+@click.option(
+    "--ranks", type=click.IntRange(2, 1024), metavar="N", help="Project each site with its sequence sharded N ways."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if any attention is declined.")
 def report(
@@ -169,6 +172,7 @@ def report(
     show: Sequence[str],
     plot: Path | None,
     options: dict[str, Any],
+    ranks: int | None,
     as_json: bool,
     strict: bool,
 ) -> int:
@@ -179,7 +183,7 @@ def report(
         from .report import checked_options, print_report
 
         ours = checked_options(options)
-        findings = print_report(request, ours, gpu, show, plot, as_json)
+        findings = print_report(request, ours, gpu, show, plot, ranks, as_json)
     return int((strict or ours.strict) and not all(finding.site.fused or finding.is_excluded for finding in findings))
 
 

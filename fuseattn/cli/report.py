@@ -15,11 +15,13 @@ from ..cost.gpus import Gpu
 from ..integration.backend import split_options
 from ..options import Options
 from ..report.findings import Finding
+from ..report.ranks import projected
 from ..report.sites import TRAINING_FIELDS, Site
 from . import terminal
 from .common import default_gpu, examine, heading
 from .failures import BadInput, blaming
 from .layout import report_parts
+from .ranks import ranks_parts
 from .targets import Request
 
 SCHEMA_VERSION = 1  # new keys may appear without a new version
@@ -33,7 +35,13 @@ def checked_options(options: Mapping[str, Any]) -> Options:
 
 
 def print_report(
-    request: Request, options: Options, gpu: Gpu | None, show: Sequence[str], plot: Path | None, as_json: bool
+    request: Request,
+    options: Options,
+    gpu: Gpu | None,
+    show: Sequence[str],
+    plot: Path | None,
+    ranks: int | None,
+    as_json: bool,
 ) -> list[Finding]:
     gpu = gpu or default_gpu()
     with torch.set_grad_enabled(request.train), terminal.working() as steps:
@@ -53,14 +61,25 @@ def print_report(
         document = {
             "schema_version": SCHEMA_VERSION,
             "gpu": {"name": gpu.name, "ridge": gpu.ridge},
-            "sites": [_fields(finding.site, request.train) for finding in findings],
+            "sites": [_fields(finding.site, request.train) | _on_ranks(finding, ranks) for finding in findings],
         }
         terminal.write(json.dumps(document, indent=2, allow_nan=False) + "\n")
     else:
-        terminal.show([*heading(request, target), *report_parts(findings, gpu, show)])
+        terminal.show(
+            [
+                *heading(request, target),
+                *report_parts(findings, gpu, show),
+                *(ranks_parts(findings, ranks) if ranks else ()),
+            ]
+        )
     return findings
 
 
 def _fields(site: Site, train: bool) -> dict[str, Any]:
     fields = dataclasses.asdict(site).items()
     return {name: value for name, value in fields if train or value is not None or name not in TRAINING_FIELDS}
+
+
+def _on_ranks(finding: Finding, ranks: int | None) -> dict[str, Any]:
+    found = projected(finding.fusion, ranks) if ranks and finding.fusion else None
+    return {"on_ranks": found and dataclasses.asdict(found)} if ranks else {}

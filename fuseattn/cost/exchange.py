@@ -12,8 +12,8 @@ from typing import NamedTuple
 from .gpus import GPUS
 from .problem import ceil_div
 
-NVLINK_BANDWIDTH = 450e9  # an H100's, in bytes a second, each way
-_FLOPS = 0.6 * GPUS["H100"].half_flops
+_H100 = GPUS["H100"]
+_FLOPS = 0.6 * _H100.half_flops
 _COLLECTIVE_SECONDS = 20e-6  # not measured
 
 
@@ -43,6 +43,14 @@ def fastest_exchange(problem: ShardedProblem, bandwidth: float) -> Exchange:
     ranks = len(problem.keys)
     trades = [_trade(problem, axis, bandwidth) for axis in (1, 0) if 0 not in shard_lengths(problem.sizes[axis], ranks)]
     return min([_ring(problem, bandwidth), *trades], key=lambda exchange: exchange.seconds)
+
+
+def merge_of_states(problem: ShardedProblem, state_bytes: int, bandwidth: float) -> Exchange:
+    """For queries that every rank has. Reading the keys may take longer than the matmuls."""
+    key_bytes = problem.sizes[0] * problem.sizes[1] * problem.keys[0] * problem.row_size * problem.itemsize
+    sent = state_bytes * (len(problem.keys) - 1)
+    computing = max(*(_seconds(problem, 0, owner) for owner in range(len(problem.keys))), key_bytes / _H100.bandwidth)
+    return Exchange(computing + sent / bandwidth + _COLLECTIVE_SECONDS, sent, None)
 
 
 def _seconds(problem: ShardedProblem, rank: int, owner: int) -> float:

@@ -77,6 +77,7 @@ class Planner:
         choice = Choice(
             Policy(self.options.variant, self.options.autotune, invariant, dynamic_kv_len, problem.fp8),
             tile if scans else None,
+            float(self.options.link_bandwidth),
             tf32=self.allows_tf32 and torch.float32 in attention.dtypes,
             residual=is_rounded and is_whole and pays_to_keep_residual(problem, estimate.seconds, gpu),
             readout_tile=_DIVISIBLE_TILE if may_be_long and has_kernels and problem.queries > FEW_QUERIES else None,

@@ -312,3 +312,13 @@ def test_options_reach_an_archive(run):
     torch.export.save(torch.export.export(layers, (torch.randn(9, 2, 16),)), "layers.pt2")
     sites = run("report layers.pt2 --json --option exclude=0 --option strict=True").sites
     assert [site["fused"] for site in sites] == [False, True]
+
+
+def test_a_projection_on_ranks(run):
+    causal, declined = run("report models.py:stack --seq 65536 --ranks 4 --json").sites[-2:]
+    assert declined["on_ranks"] is None and causal["on_ranks"]["exchange"] == "all-to-all"
+    assert causal["on_ranks"]["bytes_sent"] == 2 * (16 + 4) * 16384 * 128 * 2 * 3 // 4
+    slow = run("report models.py:stack --seq 65536 --ranks 4 --json --option link_bandwidth=1e9").sites[0]
+    assert slow["on_ranks"]["seconds"] > 10 * causal["on_ranks"]["seconds"]
+    assert re.search(r"On 16 ranks .*\n.*\nlayers\.\* +ring ", run("report models.py:stack --ranks 16").out)
+    assert "link_bandwidth" in run("report models.py:stack --option link_bandwidth=fast").err

@@ -2,13 +2,13 @@
 
 import pytest
 
-from fuseattn.cost.exchange import NVLINK_BANDWIDTH, ShardedProblem, fastest_exchange, shard_lengths
+from fuseattn.cost.exchange import ShardedProblem, fastest_exchange, shard_lengths
 
 RANKS, EACH = 8, 32768
 BLOCK_BYTES = 8 * EACH * 256 * 2
 
 
-def exchange(share, heads=8, batch=1, bandwidth=NVLINK_BANDWIDTH):
+def exchange(share, heads=8, batch=1, bandwidth=450e9):
     shares = [[share(rank - owner) for owner in range(RANKS)] for rank in range(RANKS)]
     problem = ShardedProblem((batch, heads, 4), [EACH] * RANKS, [EACH] * RANKS, 256, 2, shares)
     return fastest_exchange(problem, bandwidth)

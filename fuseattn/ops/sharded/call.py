@@ -27,7 +27,7 @@ class Ranks(NamedTuple):
     bandwidth: float  # of a link, in bytes a second
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return len(self.keys)
 
 

@@ -21,7 +21,7 @@ class Replicated:
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The ranks merge in one order, so their results have the same bits."""
         own = torch.cat(self._blocks.state(self._ranks.rank, k, v), -1)
-        states = awaited(all_gather(own[None], self._ranks.count, self._ranks.group))
+        states = awaited(all_gather(own[None], self._ranks.size, self._ranks.group))
         parts = (SoftmaxState(*state.split([1, 1, v.shape[4]], -1)) for state in states)
         return self._blocks.results(functools.reduce(SOFTMAX.merge, parts))
 

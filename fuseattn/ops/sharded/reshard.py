@@ -29,7 +29,7 @@ def _resized(shape: Sequence[int], *changes: tuple[int, int]) -> list[int]:
 
 def _empty(x: Tensor, old: Shards, new: Shards, rank: int) -> Tensor:
     shape = _resized(x.shape, (old.axis, sum(old.lengths)), (new.axis, new.lengths[rank]))
-    order = sorted(range(x.dim()), key=lambda axis: (axis == x.dim() - 1, -x.stride(axis)))
+    order = sorted(range(x.dim()), key=lambda axis: (axis == x.dim() - 1, -x.stride()[axis]))
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 

@@ -29,9 +29,9 @@ class Ring:
     def __init__(self, site: Part, q: Tensor, ranks: Ranks, shares: Sequence[Sequence[float]]) -> None:
         self._blocks, self._ranks, self._sees_own = Blocks(site, q, ranks), ranks, shares[ranks.rank][ranks.rank] > 0
         self._steps = []
-        for step in range(1, ranks.count):
-            if any(shares[rank][rank - step] for rank in range(ranks.count)):
-                owner, reader = (ranks.rank - step) % ranks.count, (ranks.rank + step) % ranks.count
+        for step in range(1, ranks.size):
+            if any(shares[rank][rank - step] for rank in range(ranks.size)):
+                owner, reader = (ranks.rank - step) % ranks.size, (ranks.rank + step) % ranks.size
                 self._steps.append(
                     _Step(owner if shares[ranks.rank][owner] else None, reader if shares[reader][ranks.rank] else None)
                 )
@@ -59,7 +59,7 @@ class Ring:
         for number, (step, block) in enumerate(self._visits(k, v)):
             terms: list[Tensor | None] = [None] * len(wanted)
             if step.owner is not None:
-                terms = self._blocks.gradients(step.owner, *block, given, wanted)
+                terms = self._blocks.gradients(step.owner, block[0], block[1], given, wanted)
             for n, arrived in returning.items():
                 add(n, arrived())
             operands = [(n, x) for n, x in ((1, k), (2, v)) if wanted[n] and number > 0]
@@ -83,7 +83,7 @@ class Ring:
         self, x: Tensor | None, target: int | None, source: int | None, like: Tensor, owner: int | None
     ) -> Callable[[], Tensor | None]:
         """Starts to send `x`. What it returns awaits the source's tensor, which has as many keys as the `owner`."""
-        ranks = range(self._ranks.count)
+        ranks = range(self._ranks.size)
         shape = (*like.shape[:3], 0 if source is None or owner is None else self._ranks.keys[owner], like.shape[4])
         flat = like.new_empty(0) if x is None or target is None else x.contiguous().view(-1)
         received, sent = [math.prod(shape) * (n == source) for n in ranks], [len(flat) * (n == target) for n in ranks]

@@ -26,15 +26,15 @@ def visible_shares(site: Part, q: Tensor, ranks: Ranks) -> list[list[float]]:
     """A mask that depends on data is scanned at each call, and the host waits for that."""
     mask = find_mask(site.spec.score)
     if mask.keep is TRUE:
-        return [[1.0] * ranks.count] * ranks.count
+        return [[1.0] * ranks.size] * ranks.size
     if any(find(root, lambda expr: expr.op == "load") for root in mask.roots):
-        return awaited(all_gather(_of_rank(site, q, ranks, ranks.rank)[None], ranks.count, ranks.group)).tolist()
+        return awaited(all_gather(_of_rank(site, q, ranks, ranks.rank)[None], ranks.size, ranks.group)).tolist()
     # With no collective, since ranks may differ in what they remember.
     key = mask, (*site.scalars,), q.shape[:3], (*ranks.queries,), (*ranks.keys,), q.device
     if (shares := _known.get(key)) is None:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        shares = _known[key] = [_of_rank(site, q, ranks, rank).tolist() for rank in range(ranks.count)]
+        shares = _known[key] = [_of_rank(site, q, ranks, rank).tolist() for rank in range(ranks.size)]
     return shares
 
 

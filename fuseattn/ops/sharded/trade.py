@@ -15,7 +15,7 @@ _AXES = ("batch", "head")
 
 class Trade:
     def __init__(self, site: Part, q: Tensor, ranks: Ranks, axis: int) -> None:
-        self._ranks, self._traded = ranks, Shards(axis, shard_lengths(q.shape[axis], ranks.count))
+        self._ranks, self._traded = ranks, Shards(axis, shard_lengths(q.shape[axis], ranks.size))
         self._part = site.of_rank(_AXES[axis], self._traded.lengths, ranks.rank)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

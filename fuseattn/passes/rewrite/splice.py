@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ...cost.exchange import NVLINK_BANDWIDTH
 from ...ir.analysis.masks import Mask, find_mask
 from ...ir.build import rewrite
 from ...ir.dtypes import TORCH_DTYPES
@@ -48,6 +47,7 @@ class Choice:
 
     policy: Policy
     schedule_tile: tuple[int, int] | None  # if its mask is worth a tile schedule
+    link_bandwidth: float
     # The fields of the spec that are settled only once the site is planned:
     tf32: bool = False
     residual: bool = False
@@ -240,7 +240,7 @@ def _emit_call(
         spec_text(spec, choice.policy),
     )
     if attention.sharding.sequence:
-        layout = [*(choice.schedule_tile or ())], *_ranks_of(attention), NVLINK_BANDWIDTH
+        layout = [*(choice.schedule_tile or ())], *_ranks_of(attention), choice.link_bandwidth
         return emit.call(torch.ops.fuseattn.sharded_attention.default, *arguments, *layout, _may_be_overwritten(match))
     attend = functools.partial(emit.call, torch.ops.fuseattn.attention.default)
     if attention.trains:
