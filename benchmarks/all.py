@@ -1,11 +1,21 @@
-"""Runs every benchmark, and then draws the chart. It needs an H100."""
+"""Runs every benchmark, or those that are named, and draws the chart. It needs an H100."""
 
+import argparse
 import subprocess
 import sys
 from pathlib import Path
 
+TIMED = "attention", "models", "default_mode", "forms", "serving", "sharded", "fp8", "softmax", "shared_maximum"
+SCRIPTS = (*TIMED, "cost_model", "sinks", "memory", "loss_curve", "compile_time", "chart")
+
 if __name__ == "__main__":
-    timed = ("attention", "models", "default_mode", "serving", "fp8", "softmax", "shared_maximum", "cost_model")
-    for name in (*timed, "sinks", "memory", "loss_curve", "compile_time", "chart"):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", metavar="SCRIPT", help=", ".join(SCRIPTS))
+    only, failed = parser.parse_args().only, []
+    if unknown := set(only) - set(SCRIPTS):
+        parser.error(f"nothing is named {', '.join(sorted(unknown))}")
+    for name in only or SCRIPTS:
         print(f"\n## {name}\n", flush=True)
-        subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
+        if subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=False).returncode:
+            failed.append(name)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

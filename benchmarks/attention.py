@@ -11,6 +11,7 @@ import os
 import traceback
 from dataclasses import replace
 
+import flash
 import timing
 import torch
 import torch.utils.deterministic
@@ -22,8 +23,8 @@ SDPA = {
     "FlashAttention-2": SDPBackend.FLASH_ATTENTION,
     "Efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-COMPILED = ("Inductor", "FlexAttention", "fuseattn")
-CONTENDERS = ("Inductor", *SDPA, "FlexAttention", "fuseattn")
+COMPILED = ("Inductor", "FlashAttention-4", "FlexAttention", "fuseattn")
+CONTENDERS = ("Inductor", *SDPA, *flash.INSTALLED, "FlexAttention", "fuseattn")
 TOLERANCE = 2e-2
 DROPOUT_TOLERANCE = 0.1  # a causal mask's first rows have few weights, so that chance averages out slowly
 
@@ -31,6 +32,8 @@ DROPOUT_TOLERANCE = 0.1  # a causal mask's first rows have few weights, so that 
 def contender(name, work, extras):
     if name == "FlexAttention":
         return work.flex(extras)
+    if name in flash.INSTALLED:
+        return flash.flash(name, work, extras)
     if name in SDPA:
         return sdpa_kernel(SDPA[name])(work.sdpa(extras))
     return torch.compile(work.plain, backend=name.lower(), dynamic=False, fullgraph=True)

@@ -19,6 +19,7 @@ pytest.importorskip("triton")
         ("test_float32.py", ""),
         ("test_tangent.py", ""),
         ("test_wide.py", ""),
+        ("test_sharded.py", "not alibi"),
         ("../passes/test_caches.py", "(-1- and not latent) or (16-1- and tensor)"),
     ],
 )

@@ -1,5 +1,6 @@
 """Keys that are sharded along the sequence, unevenly, on four gloo processes."""
 
+import contextlib
 import math
 from unittest import mock
 
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fuseattn.cost.exchange import Exchange
-from fuseattn.ops.sharded import operators, ring
+from fuseattn.ops.sharded import operators, ring, shares
 from support import Recording, qkv, scores
 
 if not dist.is_available() or not dist.is_gloo_available():
@@ -175,6 +176,15 @@ def sdpa_unless_torchs_own_ring_runs_it(mesh):
         ranks.compare(mesh, program, operands(), [SEQUENCE] * 3, Recording(), "context parallelism", trains=False)
     finally:
         context_parallel._disable_cp_dtensor_dispatcher()
+
+
+@check
+def one_ranks_scan_visits_everything(mesh):
+    """As it does where its kernels fail to build."""
+    shares._known.clear()
+    every_key = mock.patch.object(shares, "_by_evaluation", return_value=torch.ones(LENGTH))
+    with every_key if mesh.get_rank() == 1 else contextlib.nullcontext():
+        ranks.compare(mesh, windowed, operands(), [SEQUENCE] * 3, Recording())
 
 
 @check

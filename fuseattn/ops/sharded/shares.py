@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ...ir.analysis.masks import find_mask
 from ...ir.evaluate import evaluate
-from ...ir.expr import TRUE, find
+from ...ir.expr import TRUE
 from ...kernels.common.layouts import sizes_read
 from ...runtime import dispatch
 from ...torch_private.collectives import all_gather, awaited
@@ -19,7 +18,7 @@ from .call import Part, Ranks
 _TILE = 128
 _EVALUATED_AT_ONCE = 2**20
 _MOST_KNOWN = 256
-_known: dict[Hashable, list[list[float]]] = {}
+_known: dict[tuple[str, int], dict[Hashable, list[list[float]]]] = {}
 
 
 def visible_shares(site: Part, q: Tensor, ranks: Ranks) -> list[list[float]]:
@@ -27,23 +26,23 @@ def visible_shares(site: Part, q: Tensor, ranks: Ranks) -> list[list[float]]:
     mask = find_mask(site.spec.score)
     if mask.keep is TRUE:
         return [[1.0] * ranks.size] * ranks.size
-    if any(find(root, lambda expr: expr.op == "load") for root in mask.roots):
-        return awaited(all_gather(_of_rank(site, q, ranks, ranks.rank)[None], ranks.size, ranks.group)).tolist()
-    # With no collective, since ranks may differ in what they remember.
-    key = mask, (*site.scalars,), q.shape[:3], (*ranks.queries,), (*ranks.keys,), q.device
-    if (shares := _known.get(key)) is None:
-        if len(_known) >= _MOST_KNOWN:
-            _known.clear()
-        shares = _known[key] = [_of_rank(site, q, ranks, rank).tolist() for rank in range(ranks.size)]
+    # A group's ranks make the same calls, so all of them remember this one or none does.
+    known = _known.setdefault((ranks.group, ranks.rank), {})
+    key = mask, (*site.scalars,), q.shape[:3], (*ranks.queries,), (*ranks.keys,)
+    if (shares := known.get(key)) is None:
+        # Each rank's own word counts, since a scan that failed to build finds other shares.
+        shares = awaited(all_gather(_own_shares(site, q, ranks)[None], ranks.size, ranks.group)).tolist()
+        if len(known) >= _MOST_KNOWN:
+            known.clear()
+        if not any("load" in root.reads for root in mask.roots):
+            known[key] = shares
     return shares
 
 
-def _of_rank(site: Part, q: Tensor, ranks: Ranks, rank: int) -> Tensor:
-    rows, keys = site.of_rank("query", ranks.queries, rank), sum(ranks.keys)
+def _own_shares(site: Part, q: Tensor, ranks: Ranks) -> Tensor:
     scan = _by_schedule if dispatch.current().runs_kernels(q.device) else _by_evaluation
-    seen = scan(rows, q, ranks.queries[rank], keys)
-    starts = [0, *itertools.accumulate(ranks.keys)]
-    return torch.stack([seen[start:stop].mean() for start, stop in itertools.pairwise(starts)])
+    seen = scan(site.of_rank("query", ranks.queries, ranks.rank), q, q.shape[3], sum(ranks.keys))
+    return torch.stack([block.mean() for block in seen.split([*ranks.keys])])
 
 
 def _by_schedule(rows: Part, q: Tensor, queries: int, keys: int) -> Tensor:
