@@ -27,6 +27,7 @@ from .match.result import NoMatch
 from .planning import Hardware
 from .rewrite.splice import Splicer
 from .trace import locate, subgraphs
+from .trace.jagged import as_varlen
 from .trace.probe import probe
 from .trace.refusal import RUNS_AS_WRITTEN, RUNS_IN_TORCH, Refusal
 from .trace.sizes import Sizes
@@ -36,7 +37,10 @@ from .traffic.traffic import Traffic
 
 def rewrite(module: fx.GraphModule, inputs: Sequence[Any], options: Options, hardware: Hardware) -> list[Outcome]:
     """Fuses in place. A fault leaves a site, or the whole graph, as it was."""
-    outcomes = _rewrite(module, inputs, options, hardware) if listing.may_hold_attention(module) else []
+    outcomes = []
+    if listing.may_hold_attention(module):
+        with as_varlen(module):
+            outcomes = _rewrite(module, inputs, options, hardware)
     try:
         if source := breaks_at_jagged_sdpa(module):
             outcomes.append(jagged_call("", source))

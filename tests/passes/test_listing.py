@@ -297,8 +297,7 @@ def test_jagged_sdpa_in_a_graph():
     """As on a GPU, where torch has a kernel that Dynamo can trace."""
     with mock.patch.object(jagged_sdpa, "_select_sdp_backend", return_value=SDPBackend.FLASH_ATTENTION):
         sites = sites_of(lambda x, *args: (jagged_layer(x), attend(*args)), jagged(HEADS, SIZE), *qkv(QUERIES))
-    assert [(site.reason, site.source) for site in sites[:1]] == [("its tensors are nested (jagged)", JAGGED_LINE)]
-    assert [site.fused for site in sites] == [False, True]
+    assert [site.fused for site in sites] == [True, True] and sites[0].source == JAGGED_LINE
 
 
 def test_jagged_sdpa_that_breaks_the_graph():

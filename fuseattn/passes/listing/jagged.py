@@ -1,4 +1,4 @@
-"""Attention over nested tensors. It has no dense decomposition, so it is found in the FX graph, by name."""
+"""Attention over nested tensors that `trace/jagged.py` left. The probe skips it, so it is found by name."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _MATMUL = re.compile(r"\b(matmul|bmm|mm|einsum|linear)\b")
 
 
 def refusal() -> Refusal:
-    hint = "torch's operators for nested tensors run instead; their values() under a document mask would fuse"
+    hint = (
+        "torch's operators for nested tensors run instead; SDPA on a GPU would fuse, given max_seqlen and no dropout, "
+        "as would their values() under a document mask"
+    )
     return Refusal("its tensors are nested (jagged)", hint)
 
 

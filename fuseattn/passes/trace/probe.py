@@ -141,7 +141,7 @@ class _Probe(fx.Interpreter):
         step.pure &= _only_computes(step, result)
         step.holds = {recorder.memory_of(tensor) for tensor in tensors_in(result)}
         self._note_home(node, result, step.number)
-        if node.op == "placeholder":
+        if node.op == "placeholder" or locate.touches_nested(node):  # no input shows how many values one holds
             self._note_symbols(node, result)
         return result
 
@@ -208,7 +208,7 @@ class _Probe(fx.Interpreter):
         return node.target(*args[:at], body, *args[at + 1 :]) if at else body(*args[1:])  # type: ignore[operator]
 
     def _across_boundary(self, tensor: Tensor) -> Tensor:
-        if stands_for_number(tensor):
+        if stands_for_number(tensor) or tensor.is_nested:
             return tensor
         inner: Value = self._recorder.current(tensor)
         alias = torch.ops.aten.alias.default(tensor)

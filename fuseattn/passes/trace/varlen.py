@@ -37,4 +37,4 @@ def _visible_keys(
     diagonal = query + (last + 1 - ends[sequence])
     first = first if before < 0 else first.maximum(diagonal - before)
     last = last if after < 0 else last.minimum(diagonal + after)
-    return first, last.where(query < ends[-1], -1)
+    return first, last.where((query_bounds[0] <= query) & (query < ends[-1]), -1)
