@@ -91,9 +91,9 @@ def test_rotary_queries_and_a_gate_are_loaded_in_wide_pieces():
         return attend(rotated(q, cos, sin), k, v) * gate.sigmoid()
 
     q, k, v, gate = (torch.empty(2, 16, 3072, 128, dtype=torch.bfloat16) for _ in range(4))
-    (kernel,) = cross.kernels_of(program, (q, k, v, *rotary_tables(q), gate), GPUS["H100"])
+    counter, kernel = cross.kernels_of(program, (q, k, v, *rotary_tables(q), gate), GPUS["H100"])
     loads = [line for line in cross.instructions(kernel) if "LDG" in line and "UTMA" not in line]
-    assert kernel.name == "fuseattn_hopper_prefill"
+    assert (counter.name, kernel.name) == ("fuseattn_zero_counter", "fuseattn_hopper_prefill")
     assert any(".128" in line for line in loads) and not any(".U16" in line for line in loads)
     assert_fenced(kernel)
 
@@ -166,9 +166,9 @@ def test_the_latent_kernel_does_not_spill(lengths, request):
 
 def test_the_fp8_kernel_neither_spills_nor_shuffles_nor_takes_exponentials():
     q, k, v = (torch.empty(1, 16, 16384, 128, dtype=torch.bfloat16) for _ in "qkv")
-    *quantisers, kernel = cross.kernels_of(FORMS["causal"](q, k)[0], (q, k, v), GPUS["H100"], fp8_prefill=True)
+    *before, kernel = cross.kernels_of(FORMS["causal"](q, k)[0], (q, k, v), GPUS["H100"], fp8_prefill=True)
     code = cross.instructions(kernel)
-    assert [quantiser.name for quantiser in quantisers] == ["fuseattn_quantise"] * 3
+    assert [step.name for step in before] == ["fuseattn_quantise"] * 3 + ["fuseattn_zero_counter"]
     assert kernel.metadata.shared <= GPUS["H100"].shared_bytes and cross.spilled_bytes(kernel) == 0
     assert 0 < 2 * sum(line.startswith("WARPGROUP.DEPBAR") for line in code) < sum("QGMMA" in line for line in code)
     assert sum("SHFL.IDX" in line for line in code) < 16 and sum("MUFU.EX2" in line for line in code) < 32
