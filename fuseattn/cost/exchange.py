@@ -5,8 +5,10 @@ Every rank must choose alike, so the choice takes an H100's rate, and nothing of
 
 from __future__ import annotations
 
+import enum
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .gpus import GPUS
@@ -23,41 +25,96 @@ def shard_lengths(length: int, ranks: int) -> list[int]:
     return [max(0, min(most, length - rank * most)) for rank in range(ranks)]
 
 
+def halved(lengths: Sequence[int]) -> list[int]:
+    """The lengths of the *chunks*, of which each rank has two."""
+    return [half for length in lengths for half in shard_lengths(length, 2)]
+
+
+Deal = Sequence[Sequence[int]]  # each rank's chunks, in the order of the sequence
+
+
+def in_order(ranks: int) -> Deal:
+    """Each rank's chunks, as DTensor deals them."""
+    return [(2 * rank, 2 * rank + 1) for rank in range(ranks)]
+
+
+def in_zigzag(ranks: int) -> Deal:
+    """With an early and a late chunk each, all ranks have the same causal work at every step of the ring."""
+    return [(rank, 2 * ranks - 1 - rank) for rank in range(ranks)]
+
+
+class Route(enum.Enum):
+    RING = enum.auto()
+    ZIGZAG = enum.auto()  # a ring, once the chunks are dealt anew
+    HEADS = enum.auto()  # the sequence is traded for these
+    BATCH = enum.auto()
+    STATES = enum.auto()
+
+
+TRADED_AXES = {Route.HEADS: 1, Route.BATCH: 0}
+
+
 @dataclass(frozen=True)
 class ShardedProblem:
     sizes: tuple[int, int, int]  # the batch, the heads of K and the group
-    queries: Sequence[int]  # of each rank
+    queries: Sequence[int]  # of each chunk, or of each rank once `dealt`
     keys: Sequence[int]
     row_size: int  # the features of K and of V
     itemsize: int
-    shares: Sequence[Sequence[float]]  # of the scores that are computed, for each rank's queries and each rank's keys
+    shares: Sequence[Sequence[float]]  # of the scores that are computed, for each part's queries and each part's keys
+
+    def scores(self, reader: int, owner: int) -> float:
+        return self.queries[reader] * self.keys[owner] * self.shares[reader][owner]
+
+    def dealt(self, chunks: Deal) -> ShardedProblem:
+        """To ranks that hold these chunks."""
+        queries, keys = ([sum(lengths[n] for n in own) for own in chunks] for lengths in (self.queries, self.keys))
+        shares = [
+            [
+                sum(itertools.starmap(self.scores, itertools.product(rows, columns))) / (height * width)
+                for columns, width in zip(chunks, keys, strict=True)
+            ]
+            for rows, height in zip(chunks, queries, strict=True)
+        ]
+        return replace(self, queries=queries, keys=keys, shares=shares)
 
 
 class Exchange(NamedTuple):
+    route: Route
     seconds: float  # of the forward pass, on the slowest rank
     bytes_sent: int  # by the rank that sends the most
-    traded_axis: int | None  # the batch or the heads, for which the sequence is traded. None for the ring
 
 
-def fastest_exchange(problem: ShardedProblem, bandwidth: float) -> Exchange:
-    ranks = len(problem.keys)
-    trades = [_trade(problem, axis, bandwidth) for axis in (1, 0) if 0 not in shard_lengths(problem.sizes[axis], ranks)]
-    return min([_ring(problem, bandwidth), *trades], key=lambda exchange: exchange.seconds)
+def fastest_exchange(chunks: ShardedProblem, bandwidth: float) -> Exchange:
+    ranks = len(chunks.keys) // 2
+    problem = chunks.dealt(in_order(ranks))
+    found = [_ring(problem, bandwidth)]
+    for route, axis in TRADED_AXES.items():
+        if 0 not in shard_lengths(problem.sizes[axis], ranks):
+            found.append(_trade(problem, route, bandwidth))
+    if 0 not in (*chunks.queries, *chunks.keys):
+        found.append(_zigzag(chunks.dealt(in_zigzag(ranks)), bandwidth))
+    return min(found, key=lambda exchange: exchange.seconds)
 
 
 def merge_of_states(problem: ShardedProblem, state_bytes: int, bandwidth: float) -> Exchange:
-    """For queries that every rank has. Reading the keys may take longer than the matmuls."""
+    """For queries that every rank has, in a problem that is `dealt`. Reading the keys may outlast the matmuls."""
     key_bytes = problem.sizes[0] * problem.sizes[1] * problem.keys[0] * problem.row_size * problem.itemsize
     sent = state_bytes * (len(problem.keys) - 1)
     computing = max(*(_seconds(problem, 0, owner) for owner in range(len(problem.keys))), key_bytes / _H100.bandwidth)
-    return Exchange(computing + sent / bandwidth + _COLLECTIVE_SECONDS, sent, None)
+    return Exchange(Route.STATES, computing + sent / bandwidth + _COLLECTIVE_SECONDS, sent)
 
 
 def _seconds(problem: ShardedProblem, rank: int, owner: int) -> float:
     """Of one rank's queries on another's keys."""
     batch, heads, group = problem.sizes
-    scores = batch * heads * group * problem.queries[rank] * problem.keys[owner] * problem.shares[rank][owner]
-    return 2 * scores * problem.row_size / _FLOPS
+    return 2 * batch * heads * group * problem.scores(rank, owner) * problem.row_size / _FLOPS
+
+
+def _shard_bytes(problem: ShardedProblem) -> int:
+    """Of Q, K, V and the result, on the rank that has the most."""
+    batch, heads, group = problem.sizes
+    return batch * heads * (group * max(problem.queries) + max(problem.keys)) * problem.row_size * problem.itemsize
 
 
 def _ring(problem: ShardedProblem, bandwidth: float) -> Exchange:
@@ -71,14 +128,17 @@ def _ring(problem: ShardedProblem, bandwidth: float) -> Exchange:
         if pairs:
             seconds += max(computing, max(moved.values()) / bandwidth + _COLLECTIVE_SECONDS if moved else 0)
             computing = max(_seconds(problem, *pair) for pair in pairs)
-    return Exchange(seconds + computing, max(sent), None)
+    return Exchange(Route.RING, seconds + computing, max(sent))
 
 
-def _trade(problem: ShardedProblem, axis: int, bandwidth: float) -> Exchange:
+def _zigzag(problem: ShardedProblem, bandwidth: float) -> Exchange:
+    ring, moved = _ring(problem, bandwidth), _shard_bytes(problem)
+    return Exchange(Route.ZIGZAG, ring.seconds + moved / bandwidth + 2 * _COLLECTIVE_SECONDS, ring.bytes_sent + moved)
+
+
+def _trade(problem: ShardedProblem, route: Route, bandwidth: float) -> Exchange:
     """Q, K, V and the result each cross once. The work is as even as the heads are, whatever the mask."""
-    ranks, (batch, heads, group) = len(problem.keys), problem.sizes
+    ranks, traded = len(problem.keys), problem.sizes[TRADED_AXES[route]]
     total = sum(_seconds(problem, rank, owner) for rank in range(ranks) for owner in range(ranks))
-    rows = batch * heads * (group * max(problem.queries) + max(problem.keys))
-    sent = rows * problem.row_size * problem.itemsize * (ranks - 1) // ranks
-    share = ceil_div(problem.sizes[axis], ranks) / problem.sizes[axis]
-    return Exchange(total * share + sent / bandwidth + 2 * _COLLECTIVE_SECONDS, sent, axis)
+    sent = _shard_bytes(problem) * (ranks - 1) // ranks
+    return Exchange(route, total * ceil_div(traded, ranks) / traded + sent / bandwidth + 2 * _COLLECTIVE_SECONDS, sent)

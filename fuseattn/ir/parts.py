@@ -15,12 +15,12 @@ from .table import WEIGHT
 
 
 @functools.lru_cache(maxsize=1024)
-def within(spec: Spec, axis: str, length: int, slot: int) -> Spec:
-    """Over so many positions of an axis, from the one that a scalar gives. So parts of one size share a kernel."""
-    position, done = apply("add", index(axis, length), scalar(slot, positive=False)), dict[Expr, Expr]()
+def within(spec: Spec, axis: str, slot: int) -> Spec:
+    """Over an axis from the position that a scalar gives. So all parts share a kernel."""
+    start, done = scalar(slot, positive=False), dict[Expr, Expr]()
 
     def moved(root: Expr) -> Expr:
-        return rewrite(root, lambda leaf: position if leaf.op == axis else None, done)
+        return rewrite(root, lambda leaf: apply("add", leaf, start) if leaf.op == axis else None, done)
 
     roots = {"score": moved(spec.score), "output": moved(spec.output), "row_outputs": (*map(moved, spec.row_outputs),)}
     return replace(spec, **roots, dropout_mask=spec.dropout_mask and moved(spec.dropout_mask))  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch.nn.functional as F
 
-from ..cost.exchange import ShardedProblem, fastest_exchange, merge_of_states, shard_lengths
+from ..cost.exchange import Route, ShardedProblem, fastest_exchange, halved, in_order, merge_of_states, shard_lengths
 from ..passes.findings import Fusion
 from ..torch_private.operators import outside_modes
 from .details import tiling_of
@@ -29,18 +29,19 @@ def projected(fusion: Fusion, ranks: int) -> Projection | None:
         return None
     with outside_modes():
         visited = (tile_map(tiling) != Tile.SKIPPED).float().mean(0, keepdim=True)
-        shares = F.adaptive_avg_pool2d(visited, ranks)[0].tolist()
+        shares = F.adaptive_avg_pool2d(visited, 2 * ranks)[0].tolist()
     batch, heads, group = tiling.sizes[:3]
     is_replicated, row_size = 0 in queries, whole.key_size + whole.value_size
     queries = [whole.queries] * ranks if is_replicated else queries
-    problem = ShardedProblem((batch, heads, group), queries, keys, row_size, whole.itemsize, shares)
+    chunks = ShardedProblem((batch, heads, group), halved(queries), halved(keys), row_size, whole.itemsize, shares)
     own_queries, own_keys = whole.query_bytes * queries[0] // whole.queries, whole.key_bytes * keys[0] // whole.keys
     state = whole.heads * group * queries[0] * (whole.value_size + 2) * 4
     if is_replicated:
-        found = merge_of_states(problem, state, fusion.choice.link_bandwidth)
+        found = merge_of_states(chunks.dealt(in_order(ranks)), state, fusion.choice.link_bandwidth)
         return Projection("merge of states", found.bytes_sent, own_queries + own_keys + ranks * state, found.seconds)
-    found = fastest_exchange(problem, fusion.choice.link_bandwidth)
+    found = fastest_exchange(chunks, fusion.choice.link_bandwidth)
     # The ring holds two more blocks of keys and three states. A trade holds its operands twice, and two buffers.
-    is_ring = found.traded_axis is None
-    name, further = ("ring", 2 * own_keys + 3 * state) if is_ring else ("all-to-all", 2 * own_queries + own_keys)
+    in_ring = 2 * own_keys + 3 * state
+    rings = {Route.RING: ("ring", in_ring), Route.ZIGZAG: ("zigzag ring", in_ring + own_queries + own_keys)}
+    name, further = rings.get(found.route, ("all-to-all", 2 * own_queries + own_keys))
     return Projection(name, found.bytes_sent, own_queries + own_keys + further, found.seconds)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -14,6 +14,8 @@ from ...ir.parts import given_statistics, unnormalised
 from ...ir.reduction import SOFTMAX, SoftmaxState
 from ...ir.training import row_factor
 from .call import Part, Ranks, Upstream
+
+Differentiator = Callable[[int, Tensor, Tensor], list[Tensor | None]]  # from an owner and its K and V, to gradients
 
 
 class Blocks:
@@ -32,10 +34,20 @@ class Blocks:
     def results(self, state: SoftmaxState) -> tuple[Tensor, Tensor]:
         return self._of_rows(self._rows.spec.output, state), torch.cat([state.row_max, state.row_sum], -1)
 
-    def with_statistics(self, upstream: Upstream) -> tuple[list[Tensor], Upstream]:
-        """What `gradients` takes. With no softmax, a row's `delta` is minus the gradient of its sum."""
-        if not self._rows.spec.has_softmax:
-            return [], upstream
+    def differentiator(self, upstream: Upstream, wanted: Sequence[bool]) -> Differentiator:
+        rows, upstream = self._with_statistics(upstream) if self._rows.spec.has_softmax else ([], upstream)
+
+        def gradients(owner: int, k: Tensor, v: Tensor) -> list[Tensor | None]:
+            part = self._rows.of_rank("key", self._keys, owner)
+            if rows:
+                spec = given_statistics(part.spec, len(part.tensors))
+                part = replace(part, spec=spec, tensors=[*part.tensors, *rows])
+            return part.backward(self._q, k, v, upstream, wanted)[: len(wanted)]
+
+        return gradients
+
+    def _with_statistics(self, upstream: Upstream) -> tuple[list[Tensor], Upstream]:
+        """What `given_statistics` takes. With no softmax, a row's `delta` is minus the gradient of its sum."""
         row_max, row_sum = upstream.statistics.split(1, -1)
         factor = self._of_rows(row_factor(self._rows.spec), SoftmaxState(row_max, row_sum, row_sum))
         d_sum = -(upstream.out.float() * upstream.d_out).sum(-1, keepdim=True) / row_sum
@@ -45,14 +57,6 @@ class Blocks:
         rows = [row_max.masked_fill(row_max == -math.inf, 0)[..., 0], factor.masked_fill(is_idle, 0)[..., 0]]
         d_statistics = torch.nn.functional.pad((d_sum / factor).masked_fill(is_idle, 0), (1, 0))
         return rows, upstream._replace(d_statistics=d_statistics)
-
-    def gradients(
-        self, owner: int, k: Tensor, v: Tensor, given: tuple[list[Tensor], Upstream], wanted: Sequence[bool]
-    ) -> list[Tensor | None]:
-        part, (rows, upstream) = self._rows.of_rank("key", self._keys, owner), given
-        if rows:
-            part = replace(part, spec=given_statistics(part.spec, len(part.tensors)), tensors=[*part.tensors, *rows])
-        return part.backward(self._q, k, v, upstream, wanted)[: len(wanted)]
 
     def _of_rows(self, expr: Expr, state: SoftmaxState) -> Tensor:
         axes = enumerate(zip(("batch", "head", "group", "query"), self._q.shape, strict=False))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,6 +39,9 @@ class Upstream(NamedTuple):
     d_out: Tensor
     d_statistics: Tensor | None
 
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Upstream:
+        return Upstream._make(x if x is None else function(x) for x in self)
+
 
 @dataclass(frozen=True)
 class Part:
@@ -58,7 +61,7 @@ class Part:
         """With no `lengths`, the axis is not divided."""
         if not lengths:
             return self
-        spec = within(self.spec, axis, lengths[rank], len(self.scalars))
+        spec = within(self.spec, axis, len(self.scalars))
         return replace(self, spec=spec, scalars=[*self.scalars, sum(lengths[:rank])])
 
     def schedule(self, q: Tensor, queries: int, keys: int, tile: Sequence[int]) -> Tensor:

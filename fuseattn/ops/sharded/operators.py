@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...cost.exchange import ShardedProblem, fastest_exchange
+from ...cost.exchange import TRADED_AXES, Route, ShardedProblem, fastest_exchange, halved, in_order
 from ...errors import logger
 from ...ir.text import parse_policy, parse_spec, spec_text
 from ...ir.training import core, output_factor
@@ -17,26 +17,32 @@ from ..autograd import register_autograd
 from ..core import empty_gradients, gradients_by, no_second_derivative
 from ..registry import TAGS, library
 from ..trainable import from_core
+from .blocks import Blocks
 from .call import Part, Ranks, Upstream
 from .replicated import Replicated
 from .ring import Ring
 from .shares import visible_shares
 from .trade import Trade
+from .zigzag import Zigzag
 
-_ARGUMENTS = f"{SITE_ARGUMENTS}, int[] tile, str group, int rank, int[] queries, int[] keys, float bandwidth"
+_ARGUMENTS = f"{SITE_ARGUMENTS}, int[] tile, str group, int rank, SymInt[] queries, SymInt[] keys, float bandwidth"
 _SITE_AND_RANKS = 9  # the arguments that follow the operands
 
 
 def _exchange(
     q: Tensor, v: Tensor, tensors: Any, scalars: Any, spec: str, tile: Any, *layout: Any
-) -> Ring | Trade | Replicated:
+) -> Ring | Zigzag | Trade | Replicated:
     site, ranks = Part(parse_spec(spec), parse_policy(spec), tensors, scalars, tile), Ranks(*layout)
     if not ranks.queries:
         return Replicated(site, q, ranks)
-    shares, sizes = visible_shares(site, q, ranks), (q.shape[0], q.shape[1], q.shape[2])
-    problem = ShardedProblem(sizes, ranks.queries, ranks.keys, q.shape[4] + v.shape[4], v.element_size(), shares)
-    logger.debug("exchanging by %s", exchange := fastest_exchange(problem, ranks.bandwidth))
-    return Ring(site, q, ranks, shares) if exchange.traded_axis is None else Trade(site, q, ranks, exchange.traded_axis)
+    sizes, lengths = (q.shape[0], q.shape[1], q.shape[2]), (halved(ranks.queries), halved(ranks.keys))
+    chunks = ShardedProblem(sizes, *lengths, q.shape[4] + v.shape[4], v.element_size(), visible_shares(site, q, ranks))
+    logger.debug("exchanging by %s", exchange := fastest_exchange(chunks, ranks.bandwidth))
+    if exchange.route in TRADED_AXES:
+        return Trade(site, q, ranks, TRADED_AXES[exchange.route])
+    if exchange.route is Route.ZIGZAG:
+        return Zigzag(site, ranks, chunks)
+    return Ring(Blocks(site, q, ranks), ranks, chunks.dealt(in_order(ranks.size)).shares)
 
 
 def _empty_forward(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor]:

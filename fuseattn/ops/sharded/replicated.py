@@ -28,7 +28,7 @@ class Replicated:
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
-        terms = self._blocks.gradients(self._ranks.rank, k, v, self._blocks.with_statistics(upstream), wanted)
+        terms = self._blocks.differentiator(upstream, wanted)(self._ranks.rank, k, v)
         is_own = (1, 2)
         return [
             x if x is None or n in is_own else awaited(all_sum(x.float(), self._ranks.group))

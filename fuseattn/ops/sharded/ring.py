@@ -15,7 +15,8 @@ from torch import Tensor
 from ...ir.reduction import SOFTMAX
 from ...torch_private.collectives import all_to_all, awaited
 from .blocks import Blocks
-from .call import Part, Ranks, Upstream
+from .call import Ranks, Upstream
+from .chunks import ChunkedBlocks
 
 
 class _Step(NamedTuple):
@@ -26,8 +27,8 @@ class _Step(NamedTuple):
 
 
 class Ring:
-    def __init__(self, site: Part, q: Tensor, ranks: Ranks, shares: Sequence[Sequence[float]]) -> None:
-        self._blocks, self._ranks, self._sees_own = Blocks(site, q, ranks), ranks, shares[ranks.rank][ranks.rank] > 0
+    def __init__(self, blocks: Blocks | ChunkedBlocks, ranks: Ranks, shares: Sequence[Sequence[float]]) -> None:
+        self._blocks, self._ranks, self._sees_own = blocks, ranks, shares[ranks.rank][ranks.rank] > 0
         self._steps = []
         for step in range(1, ranks.size):
             if any(shares[rank][rank - step] for rank in range(ranks.size)):
@@ -47,7 +48,7 @@ class Ring:
         self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
         """The gradients of a block go back to its owner, while the next block is computed."""
-        given, rank = self._blocks.with_statistics(upstream), self._ranks.rank
+        gradients, rank = self._blocks.differentiator(upstream, wanted), self._ranks.rank
         sums: list[Tensor | None] = [None] * len(wanted)
 
         def add(n: int, term: Tensor | None) -> None:
@@ -59,7 +60,7 @@ class Ring:
         for number, (step, block) in enumerate(self._visits(k, v)):
             terms: list[Tensor | None] = [None] * len(wanted)
             if step.owner is not None:
-                terms = self._blocks.gradients(step.owner, block[0], block[1], given, wanted)
+                terms = gradients(step.owner, block[0], block[1])
             for n, arrived in returning.items():
                 add(n, arrived())
             operands = [(n, x) for n, x in ((1, k), (2, v)) if wanted[n] and number > 0]

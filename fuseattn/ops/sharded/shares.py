@@ -1,4 +1,4 @@
-"""How much of each rank's keys each rank's queries see. Every rank finds the same."""
+"""How much of each chunk of keys each chunk of queries sees. Every rank finds the same."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from ...cost.exchange import halved, in_order
 from ...ir.analysis.masks import find_mask
 from ...ir.evaluate import evaluate
 from ...ir.expr import TRUE
@@ -25,13 +26,13 @@ def visible_shares(site: Part, q: Tensor, ranks: Ranks) -> list[list[float]]:
     """A mask that depends on data is scanned at each call, and the host waits for that."""
     mask = find_mask(site.spec.score)
     if mask.keep is TRUE:
-        return [[1.0] * ranks.size] * ranks.size
+        return [[1.0] * 2 * ranks.size] * 2 * ranks.size
     # A group's ranks make the same calls, so all of them remember this one or none does.
     known = _known.setdefault((ranks.group, ranks.rank), {})
     key = mask, (*site.scalars,), q.shape[:3], (*ranks.queries,), (*ranks.keys,)
     if (shares := known.get(key)) is None:
         # Each rank's own word counts, since a scan that failed to build finds other shares.
-        shares = awaited(all_gather(_own_shares(site, q, ranks)[None], ranks.size, ranks.group)).tolist()
+        shares = awaited(all_gather(_own_shares(site, q, ranks), ranks.size, ranks.group)).tolist()
         if len(known) >= _MOST_KNOWN:
             known.clear()
         if not any("load" in root.reads for root in mask.roots):
@@ -41,8 +42,15 @@ def visible_shares(site: Part, q: Tensor, ranks: Ranks) -> list[list[float]]:
 
 def _own_shares(site: Part, q: Tensor, ranks: Ranks) -> Tensor:
     scan = _by_schedule if dispatch.current().runs_kernels(q.device) else _by_evaluation
-    seen = scan(site.of_rank("query", ranks.queries, ranks.rank), q, q.shape[3], sum(ranks.keys))
-    return torch.stack([block.mean() for block in seen.split([*ranks.keys])])
+    queries, keys = halved(ranks.queries), halved(ranks.keys)
+
+    def of_chunk(n: int) -> Tensor:
+        if not queries[n]:
+            return torch.zeros(len(keys), device=q.device)
+        seen = scan(site.of_rank("query", queries, n), q, queries[n], sum(keys))
+        return torch.stack([block.sum() / max(1, len(block)) for block in seen.split(keys)])
+
+    return torch.stack([*map(of_chunk, in_order(ranks.size)[ranks.rank])])
 
 
 def _by_schedule(rows: Part, q: Tensor, queries: int, keys: int) -> Tensor:

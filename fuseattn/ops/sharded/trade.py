@@ -26,7 +26,7 @@ class Trade:
         self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
         queries, keys = self._ranks.queries, self._ranks.keys
-        whole = Upstream(*(x if x is None else self._whole(x, queries) for x in upstream))  # type: ignore[arg-type]
+        whole = upstream.mapped(lambda x: self._whole(x, queries))
         gradients = self._part.backward(*self._operands(q, k, v), whole, wanted)
         pairs = zip(gradients, (queries, keys, keys), strict=False)
         return [*(x if x is None else self._back(x, lengths) for x, lengths in pairs), *gradients[3:]]
