@@ -2,41 +2,48 @@
 
 import pytest
 
-from fuseattn.cost.exchange import ShardedProblem, fastest_exchange, shard_lengths
+from fuseattn.cost.exchange import Route, ShardedProblem, fastest_exchange, shard_lengths
 
 RANKS, EACH = 8, 32768
 BLOCK_BYTES = 8 * EACH * 256 * 2
 
 
 def exchange(share, heads=8, batch=1, bandwidth=450e9):
-    shares = [[share(rank - owner) for owner in range(RANKS)] for rank in range(RANKS)]
-    problem = ShardedProblem((batch, heads, 4), [EACH] * RANKS, [EACH] * RANKS, 256, 2, shares)
-    return fastest_exchange(problem, bandwidth)
+    chunks = range(2 * RANKS)
+    shares = [[share(queries - keys) for keys in chunks] for queries in chunks]
+    lengths = [EACH // 2] * len(chunks)
+    return fastest_exchange(ShardedProblem((batch, heads, 4), lengths, lengths, 256, 2, shares), bandwidth)
 
 
 def causal(behind):
     return 0.5 if behind == 0 else float(behind > 0)
 
 
+def dense(_):
+    return 1.0
+
+
 def test_causal_work_is_balanced_by_a_trade():
-    assert exchange(causal).traded_axis == 1
-    assert exchange(causal, heads=1, batch=16).traded_axis == 0
-    assert exchange(causal).seconds < 0.51 * exchange(lambda _: 1.0).seconds
+    assert exchange(causal).route is Route.HEADS
+    assert exchange(causal, heads=1, batch=16).route is Route.BATCH
+    assert exchange(causal).seconds < 0.51 * exchange(dense).seconds
 
 
-def test_too_few_heads_leave_the_ring():
-    assert exchange(causal, heads=2).traded_axis is None
+@pytest.mark.parametrize("heads", [2, 9])
+def test_heads_that_do_not_divide_are_balanced_by_a_zigzag(heads):
+    found = exchange(causal, heads)
+    assert found.route is Route.ZIGZAG and found.seconds < 0.51 * exchange(dense, heads).seconds
 
 
 def test_a_window_sends_one_block():
-    found = exchange(lambda behind: {0: 0.12, 1: 0.01}.get(behind, 0.0))
-    assert (found.traded_axis, found.bytes_sent) == (None, BLOCK_BYTES)
+    found = exchange(lambda behind: {0: 0.24, 1: 0.02}.get(behind, 0.0))
+    assert (found.route, found.bytes_sent) == (Route.RING, BLOCK_BYTES)
 
 
 def test_a_slow_link_takes_the_exchange_that_sends_less():
-    fast, slow = exchange(lambda _: 1.0), exchange(lambda _: 1.0, bandwidth=1e8)
-    assert (fast.traded_axis, fast.bytes_sent) == (None, 7 * BLOCK_BYTES)
-    assert slow.traded_axis == 1 and slow.bytes_sent < fast.bytes_sent
+    fast, slow = exchange(dense), exchange(dense, bandwidth=1e8)
+    assert (fast.route, fast.bytes_sent) == (Route.RING, 7 * BLOCK_BYTES)
+    assert slow.route is Route.HEADS and slow.bytes_sent < fast.bytes_sent
 
 
 @pytest.mark.parametrize("length, ranks, lengths", [(8, 4, [2] * 4), (22, 4, [6, 6, 6, 4]), (5, 4, [2, 2, 1, 0])])

@@ -9,11 +9,11 @@ import torch
 
 from dispatchers import after_each
 from forms import FORMS
-from fuseattn.cost.exchange import Exchange, shard_lengths
+from fuseattn.cost.exchange import Exchange, Route, shard_lengths
 from fuseattn.ir.text import spec_text
 from fuseattn.kernels.backward.call import Backward
 from fuseattn.kernels.devices import INTERPRETING
-from fuseattn.ops.sharded import operators, reshard, ring, shares
+from fuseattn.ops.sharded import operators, reshard, ring, shares, zigzag
 from fuseattn.passes import planning
 from support import Recording, gradients, qkv
 
@@ -58,18 +58,18 @@ class Threads:
 @pytest.fixture
 def threads(monkeypatch):
     threads = Threads()
-    for module in (ring, reshard, shares):
+    for module in (ring, reshard, shares, zigzag):
         monkeypatch.setattr(module, "awaited", lambda tensor: tensor)
         name = "all_gather" if module is shares else "all_to_all"
         monkeypatch.setattr(module, name, getattr(threads, name))
     return threads
 
 
-@pytest.mark.parametrize("form, traded_axis", [("window", None), ("documents", None), ("alibi", 1)])
-def test_the_ranks_give_what_one_call_does(form, traded_axis, threads, monkeypatch):
+@pytest.mark.parametrize("form, route", [("window", Route.RING), ("documents", Route.ZIGZAG), ("alibi", Route.HEADS)])
+def test_the_ranks_give_what_one_call_does(form, route, threads, monkeypatch):
     monkeypatch.setattr(planning, "pays_to_keep_residual", lambda *_: False)
     if INTERPRETING:
-        q, k, v = qkv(520, batch=1, heads=1 if traded_axis is None else 3, dtype=torch.float16)
+        q, k, v = qkv(520, batch=1, heads=3 if route is Route.HEADS else 1, dtype=torch.float16)
     else:
         q, k, v = qkv(4099, batch=2, heads=12, kv_heads=4, size=128, dtype=torch.bfloat16, device="cuda")
     (program, extras), calls = FORMS[form](q, k), []
@@ -86,8 +86,8 @@ def test_the_ranks_give_what_one_call_does(form, traded_axis, threads, monkeypat
         wanted = [True] * 3 + [False] * len(tensors)
         return out, *torch.ops.fuseattn.sharded_backward(*site, out, statistics, d_out, None, wanted)
 
-    with mock.patch.object(operators, "fastest_exchange", return_value=Exchange(0, 0, traded_axis)) as choice:
+    with mock.patch.object(operators, "fastest_exchange", return_value=Exchange(route, 0, 0)) as choice:
         results = threads.run(of_rank)
-    assert choice.call_args.args[0].shares[0][2] == 0 < choice.call_args.args[0].shares[2][2]
+    assert choice.call_args.args[0].shares[0][5] == 0 < choice.call_args.args[0].shares[5][5]
     for parts, want in zip(zip(*results, strict=True), (call.out, whole.d_q, whole.d_k, whole.d_v), strict=True):
         assert (torch.cat(parts, 3) - want).float().norm() <= 3 * torch.finfo(q.dtype).eps * want.float().norm()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from fuseattn.cost.exchange import Exchange
+from fuseattn.cost.exchange import Exchange, Route
 from fuseattn.ops.sharded import operators, ring, shares
 from support import Recording, qkv, scores
 
@@ -28,6 +28,8 @@ from ranks import Noting, assert_fused, beside, spread, whole
 
 RANKS, LENGTH, HEADS = 4, 22, 4  # the ranks hold 6, 6, 6 and 4 tokens
 HEAD, SEQUENCE, WHOLE = Shard(1), Shard(2), Replicate()
+ROUTES = Route.RING, Route.ZIGZAG, Route.HEADS
+RING = ROUTES[:1]
 CHECKS = {}
 
 
@@ -36,8 +38,8 @@ def check(function):
     return function
 
 
-def exchanging(traded_axis):
-    return mock.patch.object(operators, "fastest_exchange", return_value=Exchange(0, 0, traded_axis))
+def exchanging(route):
+    return mock.patch.object(operators, "fastest_exchange", return_value=Exchange(route, 0, 0))
 
 
 def operands(queries=LENGTH, **sizes):
@@ -86,11 +88,11 @@ def for_each_head():
     return *operands(), torch.rand(HEADS, 1, 1)
 
 
-def case(name, program, tensors, placements, exchanges=(None, 1), backend=Recording, **options):
+def case(name, program, tensors, placements, routes=ROUTES, backend=Recording, **options):
     def run(mesh):
-        for traded_axis in exchanges:
+        for route in routes:
             torch.compiler.reset()
-            with exchanging(traded_axis):
+            with exchanging(route):
                 ranks.compare(mesh, program, tensors(), placements, backend(), **options)
 
     CHECKS[name] = run
@@ -103,16 +105,16 @@ case("permuted_positions", by_positions, lambda: (*operands(), torch.randperm(LE
 case("sinks", with_sinks, for_each_head, [SEQUENCE] * 3 + [WHOLE])
 case("no_softmax", with_no_softmax, operands, [SEQUENCE] * 3)
 case("grouped_heads", grouped, lambda: operands(heads=8, kv_heads=4), [SEQUENCE] * 3)
-case("decode", with_slopes, lambda: (*operands(1), torch.rand(HEADS, 1, 1)), [WHOLE, *[SEQUENCE] * 2, WHOLE], [None])
+case("decode", with_slopes, lambda: (*operands(1), torch.rand(HEADS, 1, 1)), [WHOLE, *[SEQUENCE] * 2, WHOLE], RING)
 case(
     "decode_with_sinks",
     with_sinks,
     lambda: (*operands(2), torch.rand(HEADS, 1, 1)),
     [WHOLE, *[SEQUENCE] * 2, WHOLE],
-    [None],
+    RING,
 )
-case("inductor", lambda *x: checkpoint(windowed, *x, use_reentrant=False), operands, [SEQUENCE] * 3, [None], Noting)
-DECLINED = {"exchanges": [None], "trains": False}
+case("inductor", lambda *x: checkpoint(windowed, *x, use_reentrant=False), operands, [SEQUENCE] * 3, RING, Noting)
+DECLINED = {"routes": RING, "trains": False}
 case("whole_values", attend, operands, [SEQUENCE, SEQUENCE, WHOLE], declined="not sharded alike", **DECLINED)
 case(
     "sharded_matrix",
@@ -127,9 +129,9 @@ case(
 @check
 def beside_sharded_heads(_):
     mesh = init_device_mesh("cpu", (2, 2))
-    for traded_axis in (None, 1):
+    for route in ROUTES:
         torch.compiler.reset()
-        with exchanging(traded_axis):
+        with exchanging(route):
             placements = [[HEAD, SEQUENCE]] * 3 + [[WHOLE, WHOLE]]
             ranks.compare(mesh, with_slopes, for_each_head(), placements, Recording())
 
@@ -137,7 +139,7 @@ def beside_sharded_heads(_):
 @check
 def a_window_talks_only_to_its_neighbour(mesh):
     args = [spread(x, mesh, SEQUENCE) for x in operands()]
-    with exchanging(None), mock.patch.object(ring, "all_to_all", wraps=ring.all_to_all) as all_to_all:
+    with exchanging(Route.RING), mock.patch.object(ring, "all_to_all", wraps=ring.all_to_all) as all_to_all:
         torch.compile(windowed, backend=Recording())(*args)
     targets = [[n for n, count in enumerate(call.args[2]) if count] for call in all_to_all.call_args_list]
     assert targets == [[*range(mesh.get_rank() + 1, RANKS)][:1]] * 2  # K and V
@@ -145,12 +147,12 @@ def a_window_talks_only_to_its_neighbour(mesh):
 
 @check
 def the_backward_pass_drops_what_the_forward_pass_did(mesh):
-    for traded_axis in (None, 1):
+    for route in ROUTES:
         torch.compiler.reset()
         q, k, _ = operands()
         q, k, v = (spread(x, mesh, SEQUENCE).requires_grad_() for x in (q, k, torch.eye(LENGTH).repeat(1, HEADS, 1, 1)))
         backend = Recording()
-        with exchanging(traded_axis):
+        with exchanging(route):
             out = torch.compile(lambda q, k, v: F.dropout(scores(q, k).softmax(-1), 0.5) @ v, backend=backend)(q, k, v)
             out.backward(torch.ones_like(out))
         kept = whole(out) != 0
