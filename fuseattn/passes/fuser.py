@@ -12,6 +12,7 @@ from ..cost.problem import Problem
 from ..cost.roofline import Estimate
 from ..ir.spec import NARROW_HEAD_SIZE
 from ..options import Options
+from ..torch_private.dynamo import guard_global_sizes
 from ..torch_private.tensors import sdpa_has_a_ring
 from .absorb.caches import with_cache_loads
 from .absorb.epilogue import with_epilogue
@@ -128,6 +129,8 @@ class Fuser:
         if first.sharding.sequence and _is_torchs(candidate) and sdpa_has_a_ring(first.operands[1].view.value.fake):
             # Its shards may hold the tokens in another order, which only that ring knows.
             raise Refusal("torch's context parallelism runs it")
+        if first.sharding.sequence:
+            guard_global_sizes()
         self._check_gain(plain, planner)
         # Without our kernels, torch runs its own attention best, and Inductor the elementwise work.
         has_no_kernels = self._options.is_for_inductor and not self._hardware.runs_kernels(plain.attentions[0].device)

@@ -190,13 +190,20 @@ def one_ranks_scan_visits_everything(mesh):
 
 
 @check
-def another_length(mesh):
+def dynamic_lengths(mesh):
+    """From 22 to 23, only the last rank's shard changes."""
     backend = Recording()
     compiled = torch.compile(windowed, backend=backend)
-    for length in (22, 12):
-        args = qkv(length, batch=1, heads=HEADS, size=8)
-        assert_close(whole(compiled(*(spread(x, mesh, SEQUENCE) for x in args))), windowed(*args))
-    assert_fused(backend, 2)
+    for lengths in ([22, 23, 30], [35, 42, 50]):
+        compilations = len(backend.graphs)
+        for length in lengths:
+            plain = [x.requires_grad_() for x in qkv(length, batch=1, heads=HEADS, size=8)]
+            args = [spread(x.detach(), mesh, SEQUENCE).requires_grad_() for x in plain]
+            got, want = whole(compiled(*args)), windowed(*plain)
+            (got.square().sum() + want.square().sum()).backward()
+            assert_close([got, *(whole(x.grad) for x in args)], [want, *(x.grad for x in plain)])
+    assert len(backend.graphs) == compilations
+    assert_fused(backend, compilations)
 
 
 @pytest.fixture(scope="module")

@@ -69,7 +69,7 @@ def _as_partial(x: Tensor, rank: int) -> Tensor:
     return torch.zeros_like(x) if rank else x.clone()
 
 
-_SCHEMA = "reshard(Tensor x, int old_axis, int[] old, int new_axis, int[] new, str group, int rank) -> Tensor"
+_SCHEMA = "reshard(Tensor x, int old_axis, SymInt[] old, int new_axis, SymInt[] new, str group, int rank) -> Tensor"
 library.define(_SCHEMA, tags=TAGS)
 library.impl("reshard", _reshard, "CompositeExplicitAutograd")
 torch.library.register_fake("fuseattn::reshard", _fake, lib=library)

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...cost.exchange import shard_lengths
 from ..index.strided import View
 from ..sharding.placements import distributed
-from ..sharding.sequence import SequenceShards
+from ..sharding.sequence import SequenceShards, shard_sizes
 from ..sharding.shards import Sharding
 from ..trace.refusal import Refusal
 from ..trace.values import Value
@@ -75,8 +74,8 @@ def _towards_eagers(
         node = emit.call(torch.ops.fuseattn.as_partial.default, node, sequence.rank)
     elif wanted.is_partial():
         raise Refusal("eager would leave its result as a partial sum", "replicate its queries", value)
-    elif type(own) is type(wanted) is Shard and wanted not in placements and isinstance(value.shape[wanted.dim], int):
-        old, new = ((one.dim, shard_lengths(int(value.shape[one.dim]), sequence.ranks)) for one in (own, wanted))
+    elif type(own) is type(wanted) is Shard and wanted not in placements:
+        old, new = ((one.dim, emit.shape(shard_sizes(value.shape[one.dim], sequence.ranks))) for one in (own, wanted))
         group = eager.device_mesh.get_group(n).group_name
         node = emit.call(torch.ops.fuseattn.reshard.default, node, *old, *new, group, sequence.rank)
     else:

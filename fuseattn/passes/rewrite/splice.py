@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -240,7 +240,7 @@ def _emit_call(
         spec_text(spec, choice.policy),
     )
     if attention.sharding.sequence:
-        layout = [*(choice.schedule_tile or ())], *_ranks_of(attention), choice.link_bandwidth
+        layout = [*(choice.schedule_tile or ())], *_ranks_of(emit, attention), choice.link_bandwidth
         return emit.call(torch.ops.fuseattn.sharded_attention.default, *arguments, *layout, _may_be_overwritten(match))
     attend = functools.partial(emit.call, torch.ops.fuseattn.attention.default)
     if attention.trains:
@@ -268,12 +268,12 @@ def _emit_call(
     return attend(*arguments, emit.passed_in(schedule), tile)
 
 
-def _ranks_of(attention: Attention) -> tuple[str, int, list[int], list[int]]:
+def _ranks_of(emit: Emitter, attention: Attention) -> tuple[Any, ...]:
     """The group that shares the sequence, this rank, and the queries and keys of each."""
     mesh, sequence, axes = attention.sharding.mesh, attention.sharding.sequence, attention.axes
     assert mesh is not None and sequence is not None
     lengths = sequence.lengths(sequence.query, axes.query), sequence.lengths(sequence.key, axes.key)
-    return mesh.get_group(sequence.mesh_axis).group_name, sequence.rank, *lengths
+    return mesh.get_group(sequence.mesh_axis).group_name, sequence.rank, *map(emit.shape, lengths)
 
 
 def _emit_operand(emit: Emitter, attention: Attention, which: int) -> fx.Node:

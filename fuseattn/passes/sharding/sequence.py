@@ -11,17 +11,26 @@ from typing import TYPE_CHECKING
 
 from ...cost.exchange import shard_lengths
 from ...ir.expr import Expr
+from ...torch_private.sizes import FloorDiv
 from ..index.axes import Axes
-from ..index.maps import Index, Indexer, Restart, Variable, variables_of
+from ..index.maps import Index, Indexer, Variable, variables_of
 from ..trace.refusal import Refusal
-from ..trace.sizes import product
-from ..trace.values import Value
+from ..trace.sizes import Sizes, plain, product, quotient
+from ..trace.values import Size, Value
 from .placements import leading_variable, sharded_axes
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _HINT = "shard the keys and values along the sequence over one axis of the mesh, and the queries alike or not at all"
+
+
+def shard_sizes(size: Size, ranks: int) -> list[Size]:
+    """`shard_lengths` of a size that may be symbolic, in which case the last shard must not be empty."""
+    if isinstance(size, int):
+        return [*shard_lengths(size, ranks)]
+    most = quotient(size, ranks) or FloorDiv(size + ranks - 1, ranks)
+    return [*[most] * (ranks - 1), plain(size - (ranks - 1) * most)]
 
 
 @dataclass(frozen=True)
@@ -37,12 +46,12 @@ class SequenceShards:
         return self.key, self.query
 
     def local(self, variable: Variable) -> Variable:
-        return replace(variable, size=shard_lengths(int(variable.size), self.ranks)[self.rank])
+        return replace(variable, size=shard_sizes(variable.size, self.ranks)[self.rank])
 
-    def lengths(self, variable: Variable | None, axis: Sequence[Variable]) -> list[int]:
+    def lengths(self, variable: Variable | None, axis: Sequence[Variable]) -> list[Size]:
         """Each rank's, of an axis that the variable leads."""
-        inner = int(product(x.size for x in axis[1:]))
-        return [length * inner for length in shard_lengths(int(variable.size), self.ranks)] if variable else []
+        inner = [x.size for x in axis[1:]]
+        return [product([length, *inner]) for length in shard_sizes(variable.size, self.ranks)] if variable else []
 
 
 def sequence_shards(
@@ -52,8 +61,6 @@ def sequence_shards(
     operands: Sequence[tuple[Value, Index]],
     loads: Sequence[tuple[Value, Sequence[Expr]]],
 ) -> SequenceShards | None:
-    """A symbolic length is specialised, which restarts the match."""
-
     def sharded(value: Value, index: Index) -> dict[int, Variable | None]:
         return {
             n: leading_variable(indexer, index[at], value.shape[at]) for n, at in (sharded_axes(value) or {}).items()
@@ -68,22 +75,19 @@ def sequence_shards(
         raise Refusal("its keys are sharded, but its values or queries are not sharded alike", _HINT, keys)
     if axes.rest:
         raise Refusal("it is latent attention, and its keys are sharded", None, keys)
-    for size in (variable.size for variable in (*axes.key, *(axes.query if query else ()))):
-        if not isinstance(size, int):
-            indexer.sizes.specialise(size)
-            raise Restart
     for (value, _), variable in zip(operands, (query, key, key), strict=False):
         if variable:
-            _check_lengths(value, variable, mesh.size(n), (sharded_axes(value) or {})[n])
+            _check_lengths(indexer.sizes, value, variable, mesh.size(n), (sharded_axes(value) or {})[n])
     for value, indices in loads:
         _check_gathered(value, indices, n, axes)
     return SequenceShards(n, mesh.size(n), mesh.get_local_rank(n), key, query)
 
 
-def _check_lengths(value: Value, variable: Variable, ranks: int, axis: int) -> None:
-    if 0 in shard_lengths(int(variable.size), ranks):
+def _check_lengths(sizes: Sizes, value: Value, variable: Variable, ranks: int, axis: int) -> None:
+    lengths = shard_sizes(variable.size, ranks)
+    if not sizes.decide_at_most(1, lengths[-1]):
         raise Refusal("a rank holds none of its queries or keys", "use fewer ranks for so short a sequence", value)
-    if variable.size % ranks and value.shape[axis] != variable.size:
+    if not sizes.equal(value.shape[axis], variable.size) and not sizes.decide_at_most(lengths[0], lengths[-1]):
         raise Refusal("its shards are uneven", "use a mesh whose size divides the sequence", value)
 
 
