@@ -12,7 +12,7 @@ from ..cost.problem import Problem
 from ..cost.roofline import Estimate
 from ..ir.spec import NARROW_HEAD_SIZE
 from ..options import Options
-from ..torch_private.dynamo import guard_global_sizes
+from ..torch_private.shard_guards import follow_global_sizes
 from ..torch_private.tensors import sdpa_has_a_ring
 from .absorb.caches import with_cache_loads
 from .absorb.epilogue import with_epilogue
@@ -130,7 +130,7 @@ class Fuser:
             # Its shards may hold the tokens in another order, which only that ring knows.
             raise Refusal("torch's context parallelism runs it")
         if first.sharding.sequence:
-            guard_global_sizes()
+            follow_global_sizes()
         self._check_gain(plain, planner)
         # Without our kernels, torch runs its own attention best, and Inductor the elementwise work.
         has_no_kernels = self._options.is_for_inductor and not self._hardware.runs_kernels(plain.attentions[0].device)

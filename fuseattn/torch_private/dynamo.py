@@ -18,26 +18,6 @@ def guards_are_checked() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
-def guard_global_sizes() -> None:
-    """Makes every rank compile again when a DTensor's static size changes, though its own shard's may not.
-
-    Dynamo guards the local tensor alone.
-    """
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import TensorProperty, TensorPropertySource
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch.distributed.tensor import DTensor
-
-    if not guards_are_checked():
-        return
-    for argument in InstructionTranslator.current_tx().output.graphargs:
-        if argument.source and isinstance(tensor := argument.fake_tensor, DTensor):
-            for axis, size in enumerate(tensor.shape):
-                if isinstance(size, int):
-                    source = TensorPropertySource(argument.source, TensorProperty.SIZE, axis)
-                    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
-
-
 def lazy_graph_module(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
     """It generates its code only when it is called."""
     return _LazyGraphModule(root, graph)
