@@ -1,6 +1,7 @@
 """Keys that are sharded along the sequence, unevenly, on four gloo processes."""
 
 import contextlib
+import datetime
 import math
 from unittest import mock
 
@@ -18,7 +19,7 @@ from support import Recording, qkv, scores
 if not dist.is_available() or not dist.is_gloo_available():
     pytest.skip("needs gloo", allow_module_level=True)
 
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 from torch.distributed.tensor.experimental._context_parallel import _attention as context_parallel
@@ -189,21 +190,44 @@ def one_ranks_scan_visits_everything(mesh):
         ranks.compare(mesh, windowed, operands(), [SEQUENCE] * 3, Recording())
 
 
+def graphs_over_lengths(mesh, lengths, placement):
+    """How many there are after each call, with positions that are placed so."""
+    backend, graphs = Recording(), []
+    compiled = torch.compile(by_positions, backend=backend)
+    for length in lengths:
+        plain = [x.requires_grad_() for x in qkv(length, batch=1, heads=HEADS, size=8)]
+        args, at = [spread(x.detach(), mesh, SEQUENCE).requires_grad_() for x in plain], torch.randperm(length)
+        got, want = whole(compiled(*args, spread(at, mesh, placement))), by_positions(*plain, at)
+        (got.square().sum() + want.square().sum()).backward()
+        assert_close([got, *(whole(x.grad) for x in args)], [want, *(x.grad for x in plain)])
+        graphs.append(len(backend.graphs))
+    assert_fused(backend, graphs[-1])
+    return graphs
+
+
 @check
 def dynamic_lengths(mesh):
-    """From 22 to 23, only the last rank's shard changes."""
-    backend = Recording()
-    compiled = torch.compile(windowed, backend=backend)
-    for lengths in ([22, 23, 30], [35, 42, 50]):
-        compilations = len(backend.graphs)
-        for length in lengths:
-            plain = [x.requires_grad_() for x in qkv(length, batch=1, heads=HEADS, size=8)]
-            args = [spread(x.detach(), mesh, SEQUENCE).requires_grad_() for x in plain]
-            got, want = whole(compiled(*args)), windowed(*plain)
-            (got.square().sum() + want.square().sum()).backward()
-            assert_close([got, *(whole(x.grad) for x in args)], [want, *(x.grad for x in plain)])
-    assert len(backend.graphs) == compilations
-    assert_fused(backend, compilations)
+    """From 22 to 23, only the last rank's shard changes. torch wants a graph of its own for even shards."""
+    assert graphs_over_lengths(mesh, (22, 23, 24, 41, 12), WHOLE) == [1, 2, 3, 3, 3]
+
+
+@check
+def a_gathered_vector_makes_the_length_static_on_every_rank(mesh):
+    assert graphs_over_lengths(mesh, (22, 23, 27), Shard(0)) == [1, 2, 3]
+
+
+@check
+def a_rank_that_falls_silent_gives_the_others_torchs_error(mesh):
+    group = dist.new_group()
+    args = [spread(x, DeviceMesh.from_group(group, "cpu"), SEQUENCE) for x in operands()]
+    compiled = torch.compile(attend, backend=Recording())
+    compiled(*args)
+    dist.barrier()
+    group.set_timeout(datetime.timedelta(seconds=1))
+    if mesh.get_rank() < RANKS - 1:
+        with pytest.raises(RuntimeError, match="gloo"):
+            compiled(*args)
+    dist.barrier()
 
 
 @pytest.fixture(scope="module")

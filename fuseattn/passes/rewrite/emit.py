@@ -142,8 +142,10 @@ class Emitter:
         return self._emitted_sizes[size]
 
     def _symbol(self, symbol: sympy.Symbol) -> fx.Node:
-        node, axis = self._trace.symbols[self.graph].get(symbol, (None, None))
-        if node is not None:
+        known = self._trace.symbols[self.graph]
+        # torch may have renamed an input's symbol since the trace met it.
+        for name in [symbol] if symbol in known else (x for x in known if self._sizes.equal(x, symbol)):
+            node, axis = known[name]
             return node if axis is None else self.call(aten.sym_size.int, node, axis)
         if self._subgraph is None:
             raise Refusal("a symbolic size cannot be derived from the graph's inputs", "mark that size static")

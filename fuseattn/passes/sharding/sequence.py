@@ -13,7 +13,7 @@ from ...cost.exchange import shard_lengths
 from ...ir.expr import Expr
 from ...torch_private.sizes import FloorDiv
 from ..index.axes import Axes
-from ..index.maps import Index, Indexer, Variable, variables_of
+from ..index.maps import Index, Indexer, Restart, Variable, variables_of
 from ..trace.refusal import Refusal
 from ..trace.sizes import Sizes, plain, product, quotient
 from ..trace.values import Size, Value
@@ -79,7 +79,7 @@ def sequence_shards(
         if variable:
             _check_lengths(indexer.sizes, value, variable, mesh.size(n), (sharded_axes(value) or {})[n])
     for value, indices in loads:
-        _check_gathered(value, indices, n, axes)
+        _check_gathered(indexer.sizes, value, indices, n, axes)
     return SequenceShards(n, mesh.size(n), mesh.get_local_rank(n), key, query)
 
 
@@ -91,7 +91,7 @@ def _check_lengths(sizes: Sizes, value: Value, variable: Variable, ranks: int, a
         raise Refusal("its shards are uneven", "use a mesh whose size divides the sequence", value)
 
 
-def _check_gathered(value: Value, indices: Sequence[Expr], mesh_axis: int, axes: Axes) -> None:
+def _check_gathered(sizes: Sizes, value: Value, indices: Sequence[Expr], mesh_axis: int, axes: Axes) -> None:
     """A tensor that the scores load is gathered along the sequence."""
     if mesh_axis not in (shards := sharded_axes(value) or {}):
         return
@@ -101,3 +101,7 @@ def _check_gathered(value: Value, indices: Sequence[Expr], mesh_axis: int, axes:
         raise Refusal("a mask or bias of queries by keys is sharded beside its keys", hint, value)
     if [*shards.values()].count(shards[mesh_axis]) > 1:
         raise Refusal("one axis of its mask or bias is sharded twice", "replicate it", value)
+    # DTensor's gather ties a symbolic size to each rank's own shard, and Inductor then fails on the backward graph.
+    if not isinstance(size := value.shape[shards[mesh_axis]], int):
+        sizes.specialise(size)
+        raise Restart
