@@ -6,12 +6,15 @@ The process group is torch's fake one, so a time holds the rank's kernels, copie
 import argparse
 import functools
 import math
+from unittest import mock
 
 import timing
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from fuseattn.ops.sharded import shares
 
 HEADS, KV_HEADS, SIZE = 32, 8, 128
 
@@ -22,6 +25,16 @@ def attention(q, k, v):
     future = at > at[:, None]
     future = DTensor.from_local(future, q.device_mesh) if isinstance(q, DTensor) else future
     return (q @ k.mT / math.sqrt(SIZE)).masked_fill(future, -math.inf).softmax(-1) @ v
+
+
+def scanning_for_every_rank():
+    """The fake group would give each rank its own share of the mask as the others', and so another exchange."""
+    own = shares._own_shares
+
+    def of_all(site, q, ranks):
+        return torch.cat([own(site, q, ranks._replace(rank=n)) for n in range(ranks.size)])
+
+    return mock.patch.multiple(shares, _own_shares=of_all, all_gather=lambda x, *_: x)
 
 
 def milliseconds(tokens, wrap):
@@ -51,7 +64,8 @@ def main():
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=args.ranks)
         mesh = init_device_mesh(timing.DEVICE, (args.ranks,))
         wrap = functools.partial(DTensor.from_local, device_mesh=mesh, placements=[Shard(2)])
-        times = milliseconds(args.tokens // args.ranks, wrap)
+        with scanning_for_every_rank():
+            times = milliseconds(args.tokens // args.ranks, wrap)
         timing.print_row(f"Rank {rank}", *(f"{time:.1f}" for time in times), f"{times[1] * args.ranks / whole[1]:.2f}")
         dist.destroy_process_group()
 
