@@ -190,9 +190,9 @@ def one_ranks_scan_visits_everything(mesh):
         ranks.compare(mesh, windowed, operands(), [SEQUENCE] * 3, Recording())
 
 
-def graphs_over_lengths(mesh, lengths, placement):
-    """How many there are after each call, with positions that are placed so."""
-    backend, graphs = Recording(), []
+def second_graphs_keys(mesh, lengths, placement):
+    """Each rank's count, as the operator is given it. Two graphs must serve all the lengths."""
+    backend = Recording()
     compiled = torch.compile(by_positions, backend=backend)
     for length in lengths:
         plain = [x.requires_grad_() for x in qkv(length, batch=1, heads=HEADS, size=8)]
@@ -200,20 +200,20 @@ def graphs_over_lengths(mesh, lengths, placement):
         got, want = whole(compiled(*args, spread(at, mesh, placement))), by_positions(*plain, at)
         (got.square().sum() + want.square().sum()).backward()
         assert_close([got, *(whole(x.grad) for x in args)], [want, *(x.grad for x in plain)])
-        graphs.append(len(backend.graphs))
-    assert_fused(backend, graphs[-1])
-    return graphs
+    assert_fused(backend, 2)
+    *_, keys, _bandwidth, _exposed = backend.calls("sharded_attention")[1].args
+    return keys
 
 
 @check
 def dynamic_lengths(mesh):
-    """From 22 to 23, only the last rank's shard changes. torch wants a graph of its own for even shards."""
-    assert graphs_over_lengths(mesh, (22, 23, 24, 41, 12), WHOLE) == [1, 2, 3, 3, 3]
+    """From 22 to 23, only the last rank's shard changes."""
+    assert all(isinstance(n, torch.fx.Node) for n in second_graphs_keys(mesh, (22, 23, 41, 14), WHOLE))
 
 
 @check
 def a_gathered_vector_makes_the_length_static_on_every_rank(mesh):
-    assert graphs_over_lengths(mesh, (22, 23, 27), Shard(0)) == [1, 2, 3]
+    assert second_graphs_keys(mesh, (22, 23), Shard(0)) == [6, 6, 6, 5]
 
 
 @check
