@@ -64,12 +64,14 @@ def check_tensor(
     """A size of None is dynamic, and a device of None is any. A `constant` tensor must not need a gradient."""
     if not isinstance(given, Tensor):
         raise TypeError(f"{name} is a {type(given).__name__}, but the module was fused for a tensor: {_REMEDY}")
-    if given.dtype != dtype:
+    # torchax puts whatever the graph makes on its own device, and by default holds int64 in 32 bits.
+    in_jax = given.device.type == "jax"
+    if given.dtype != dtype and not (in_jax and (given.dtype, dtype) == (torch.int32, torch.int64)):
         raise TypeError(f"{name} is {given.dtype}, but the module was fused for {dtype}: {_REMEDY}")
     if given.dim() != len(shape) or any(n is not None and n != m for n, m in zip(shape, given.shape, strict=True)):
         wanted = ["dynamic" if n is None else n for n in shape]
         raise ValueError(f"{name} has shape {list(given.shape)}, but the module was fused for {wanted}: {_REMEDY}")
-    if device is not None and given.device != device:
+    if device is not None and given.device != device and not in_jax:
         raise ValueError(f"{name} is on {given.device}, but the module was fused for {device}: {_REMEDY}")
     if constant and given.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but did not when the module was fused: {_REMEDY}")

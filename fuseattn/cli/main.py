@@ -18,7 +18,7 @@ from typing import Any
 
 import click
 
-from ..cost.gpus import GPUS, Gpu
+from ..cost.gpus import CHIPS, Gpu
 from ..report.words import printable
 from .failures import BadInput, cause, require
 from .targets import Request
@@ -57,10 +57,10 @@ def _gpu(_: click.Context, __: click.Parameter, value: str | None) -> Gpu | None
     if value is None:
         return None
     letters = functools.partial(re.sub, r"nvidia|geforce|[\s_-]", "")
-    for gpu in GPUS.values():
+    for gpu in CHIPS.values():
         if letters(value.lower()) == letters(gpu.name.lower()):
             return gpu
-    raise BadInput(f"unknown GPU '{value}'; choose from {', '.join(GPUS)}")
+    raise BadInput(f"unknown GPU '{value}'; choose from {', '.join(CHIPS)}")
 
 
 def _options(_: click.Context, __: click.Parameter, settings: Sequence[str]) -> dict[str, Any]:
@@ -139,13 +139,13 @@ def _command(function: Callable[..., int]) -> click.Command:
 
 @_command
 @click.option(
-    "--gpu", metavar="NAME", callback=_gpu, help=f"One of {', '.join(GPUS)}. [default: the present GPU, else H100]"
+    "--gpu", metavar="NAME", callback=_gpu, help=f"One of {', '.join(CHIPS)}. [default: the present GPU, else H100]"
 )
 @click.option(
     "--show",
     type=click.Choice(["formulas", "graph", "kernel"], case_sensitive=False),
     multiple=True,
-    help="Add each site's formulas in full, its subgraph before and after, or its generated Triton.",
+    help="Add each site's formulas in full, its subgraph before and after, or its generated Triton or Pallas.",
 )
 @click.option(
     "--plot",

@@ -1,4 +1,4 @@
-"""GPUs as rows of data. Rates are the makers' dense figures."""
+"""GPUs and TPUs as rows of data. Rates are the makers' dense figures."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ class Gpu:
     def ridge(self) -> float:
         """The FLOPs a byte above which a 16-bit kernel is bound by arithmetic."""
         return self.half_flops / self.bandwidth
+
+
+@dataclass(frozen=True)
+class Tpu(Gpu):
+    """One chip. Its multiprocessors are TensorCores, its shared memory is VMEM, and it has no cache or capability."""
+
+    matrix_unit: int  # the side of a systolic array
 
 
 GPUS = {
@@ -51,6 +58,19 @@ GPUS = {
 DEFAULT_GPU = GPUS["H100"]  # planned for where there is none
 # These stand for their architectures. Others cannot: an H20's multiprocessor has a quarter of an H100's matmul rate.
 _TYPICAL = tuple(GPUS[name] for name in ("A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090"))
+
+# Two figures are assumed: a vector unit does four operations on each of 8 x 128 lanes at 1.75 GHz, and a kernel may
+# use 16 MiB of VMEM. Both chips have more, but the compiler grants that only on request.
+_VECTOR_FLOPS, _VMEM_BYTES = 4 * 8 * 128 * 1.75e9, 16 * MIB
+TPUS = {
+    tpu.name: tpu
+    for tpu in (
+        Tpu("v5p", (0, 0), 2, 459e12, 2 * _VECTOR_FLOPS, 2.765e12, 0, _VMEM_BYTES, matrix_unit=128),
+        Tpu("v6e", (0, 0), 1, 918e12, _VECTOR_FLOPS, 1.638e12, 0, _VMEM_BYTES, matrix_unit=256),
+    )
+}
+DEFAULT_TPU = TPUS["v6e"]  # planned for on any other, since its tiles suit every matrix unit
+CHIPS: dict[str, Gpu] = {**GPUS, **TPUS}
 
 
 @dataclass(frozen=True)

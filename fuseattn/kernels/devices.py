@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..cost.gpus import DEFAULT_GPU, DeviceProperties, Gpu, identify
+from ..cost.gpus import DEFAULT_GPU, DEFAULT_TPU, TPUS, DeviceProperties, Gpu, identify
 
 # Triton too reads this once, as it is imported.
 INTERPRETING = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
@@ -43,6 +43,8 @@ def runs_kernels(device: torch.device) -> bool:
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
+    if device.type == "jax":  # torchax's
+        return _tpu_at_hand()
     if device.type != "cuda" or not torch.cuda.is_available():
         return DEFAULT_GPU
     found = torch.cuda.get_device_properties(device)
@@ -55,3 +57,9 @@ def gpu_of(device: torch.device) -> Gpu:
             found.name, capability, found.multi_processor_count, found.L2_cache_size, shared_bytes, bandwidth
         )
     )
+
+
+def _tpu_at_hand() -> Gpu:
+    from jax.experimental.pallas import tpu as pltpu
+
+    return TPUS.get(str(pltpu.get_tpu_info().chip_version), DEFAULT_TPU) if pltpu.is_tpu_device() else DEFAULT_TPU

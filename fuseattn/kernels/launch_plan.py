@@ -109,7 +109,15 @@ class TorchStep:
     args: tuple[Any, ...]
 
 
-Step = KernelStep | TorchStep
+@dataclass(frozen=True)
+class JaxStep:
+    """A whole pass on a TPU. JAX's arrays are values, so `ops/tpu/` calls it for its results, and no executor does."""
+
+    function: str  # "module:function". It takes the first argument, and then the call's arrays
+    args: tuple[Any, ...]  # the others are the buffers that XLA allocates for it
+
+
+Step = KernelStep | TorchStep | JaxStep
 
 
 @dataclass(frozen=True)

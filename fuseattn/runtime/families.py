@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..cost.decisions import may_gain_from_decode, regardless_of_batch
-from ..cost.gpus import Gpu
+from ..cost.gpus import Gpu, Tpu
 from ..cost.problem import Problem
 from ..ir.policy import VARIANTS
 from ..kernels.family import Family, Plan
@@ -16,6 +16,7 @@ from ..kernels.hopper.backward.family import HOPPER_BACKWARD
 from ..kernels.hopper.forward.family import HOPPER
 from ..kernels.hopper.fp8.family import FP8
 from ..kernels.hopper.latent.family import LATENT
+from ..kernels.pallas.family import PALLAS, PALLAS_BACKWARD, PALLAS_DECODE
 from ..kernels.portable.backward.family import PORTABLE_BACKWARD
 from ..kernels.portable.decode.family import DECODE
 from ..kernels.portable.prefill.family import PORTABLE
@@ -33,6 +34,7 @@ FAMILIES: tuple[Family[Any], ...] = (
     PORTABLE_BACKWARD,
     WIDE_BACKWARD,
 )
+TPU_FAMILIES: tuple[Family[Any], ...] = (PALLAS, PALLAS_DECODE, PALLAS_BACKWARD)
 
 # From plans that fit a problem, fastest first, to those that may run it. If none, the cost model decides.
 Selection = Callable[[Sequence[Plan]], Sequence[Plan]]
@@ -60,7 +62,7 @@ def ranked(problem: Problem, gpu: Gpu, variant: str | None = None, select: Selec
 def _fitting(problem: Problem, gpu: Gpu, variants: tuple[str, ...]) -> tuple[Plan, ...]:
     plans = (
         Plan(family, config, family.estimate(config, problem, gpu))
-        for family in FAMILIES
+        for family in (TPU_FAMILIES if isinstance(gpu, Tpu) else FAMILIES)
         if family.variant in variants
         for config in family.candidates(problem, gpu)
     )
