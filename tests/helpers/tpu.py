@@ -23,6 +23,7 @@ from torchax.ops.mappings import j2t_dtype, t2j_dtype  # noqa: E402
 import fuseattn  # noqa: E402
 from dispatchers import changed  # noqa: E402
 from fuseattn.cost.gpus import TPUS  # noqa: E402
+from fuseattn.kernels.pallas.config import PallasConfig  # noqa: E402
 
 fuseattn.enable_tpu()
 
@@ -41,8 +42,8 @@ def in_small_tiles(splits=1):
     """Plans for a v5p with tiles of 128, so that short lengths have several."""
 
     def select(plans):
-        wanted = [plan for plan in plans if plan.config.splits == splits] or plans
-        return sorted(wanted, key=lambda plan: (plan.config.rows, plan.config.keys))
+        ours = (plan for plan in plans if isinstance(plan.config, PallasConfig))
+        return sorted(ours, key=lambda plan: (plan.config.rows, plan.config.keys, plan.config.splits != splits))
 
     return changed(gpu_of=lambda _: TPUS["v5p"], select=select)
 
