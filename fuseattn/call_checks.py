@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from .torch_private.operators import assert_metadata
 from .torch_private.tensors import local_tensor, storage_keys
 
 _REMEDY = "call fuse again as the module will be used"
+# By the type of a device whose library is too costly to import for nothing: what defines the operators there.
+DEFINE_OPERATORS: dict[str, Callable[[], None]] = {}
 
 
 def overlapping(tensors: Sequence[Tensor], pairs: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
@@ -64,6 +66,8 @@ def check_tensor(
     """A size of None is dynamic, and a device of None is any. A `constant` tensor must not need a gradient."""
     if not isinstance(given, Tensor):
         raise TypeError(f"{name} is a {type(given).__name__}, but the module was fused for a tensor: {_REMEDY}")
+    if define := DEFINE_OPERATORS.get(given.device.type):
+        define()
     # torchax puts whatever the graph makes on its own device, and by default holds int64 in 32 bits.
     in_jax = given.device.type == "jax"
     if given.dtype != dtype and not (in_jax and (given.dtype, dtype) == (torch.int32, torch.int64)):

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor, fx
 
-from . import ops  # noqa: F401  (registers the operators)
+from . import call_checks
 from .cost.gpus import DEFAULT_GPU, Gpu
 from .cost.problem import Problem
 from .cost.roofline import Estimate
 from .errors import DeclinedError
+from .ops import tpu  # the package registers the operators
 from .options import Options
 from .passes import pipeline
 from .passes.findings import Declined
@@ -26,6 +27,8 @@ from .report.findings import Finding, finding_of
 from .report.sites import Report, Site
 from .runtime import dispatch
 from .torch_private import pytree
+
+call_checks.DEFINE_OPERATORS["jax"] = tpu.define_in_torchax
 
 
 def _at_hand() -> Hardware:

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # or JAX would look for a TPU
+os.environ["PJRT_NPROC"] = "8"  # each simulated core blocks threads of XLA's pool, so a small pool deadlocks
 jax = pytest.importorskip("jax")
 torchax = pytest.importorskip("torchax")
 
@@ -25,7 +26,7 @@ from dispatchers import changed  # noqa: E402
 from fuseattn.cost.gpus import TPUS  # noqa: E402
 from fuseattn.kernels.pallas.config import PallasConfig  # noqa: E402
 
-fuseattn.enable_tpu()
+jax.config.update("jax_disable_most_optimizations", True)  # compiling takes longer than running
 
 
 def to_jax(tensor):

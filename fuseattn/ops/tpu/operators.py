@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
-import torchax
 from jax import Array, lax
 from torchax.interop import jax_view, torch_view
 from torchax.ops.mappings import t2j_dtype
@@ -77,7 +76,7 @@ def _assert(condition: Any, message: str) -> None:
 
 
 _DECOMPOSED = "a fused program that was decomposed: run the module that fuse returned"
-_DEFINITIONS: dict[Any, Callable[..., Any]] = {
+DEFINITIONS: dict[Any, Callable[..., Any]] = {
     _fuseattn.attention.default: functools.partial(_attend, sites.attention),
     _fuseattn.trainable_attention.default: functools.partial(_attend, sites.trainable_attention),
     _fuseattn.weight_sums.default: _weight_sums,
@@ -90,8 +89,3 @@ _DEFINITIONS: dict[Any, Callable[..., Any]] = {
     assert_async: _assert,
     _aten.detach.default: lambda x: torch_view(lax.stop_gradient(jax_view(x))),
 }
-
-
-def define_in_torchax() -> None:
-    for operator, definition in _DEFINITIONS.items():
-        torchax.default_env().override_op_definition(operator, definition)
