@@ -7,6 +7,8 @@ from fuseattn.kernels.reference import blocks, fused
 from fuseattn.passes import planning
 from fuseattn.runtime import dispatch
 
+collect_ignore = ["ops/tpu"]  # unless it is named: see ops/test_tpu.py
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

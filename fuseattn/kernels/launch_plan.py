@@ -113,8 +113,13 @@ class TorchStep:
 class JaxStep:
     """A whole pass on a TPU. JAX's arrays are values, so `ops/tpu/` calls it for its results, and no executor does."""
 
-    function: str  # "module:function". It takes the first argument, and then the call's arrays
-    args: tuple[Any, ...]  # the others are the buffers that XLA allocates for it
+    function: str  # "module:function". It takes the program, and then the call's arrays
+    program: Hashable
+    buffers: tuple[Buffer, ...]  # that XLA allocates for it
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self.program, *self.buffers
 
 
 Step = KernelStep | TorchStep | JaxStep

@@ -49,6 +49,9 @@ def _with_details(site: Site, fusion: Fusion, runs: Planned) -> Site:
     limit = _limit(fusion, flops_after, site.hbm_bytes_after, seconds)
     biases = {fusion.attention.slots.tensors[load.slot] for load in find(score, lambda expr: expr.op == "load")}
     in_both = sum(fusion.traffic.stored_bytes(bias) for bias in biases if not bias.memory.external)
+    reason = f"{_against_the_other_variant(fusion, runs)}; {limit}"
+    if runs.tpu_program and runs.tpu_program.declined:
+        reason = f"evaluated in blocks, and slower than predicted, since {runs.tpu_program.declined}"
     return replace(
         site,
         variant=fusion.estimate.variant,
@@ -59,7 +62,7 @@ def _with_details(site: Site, fusion: Fusion, runs: Planned) -> Site:
         mask=None if mask.keep is TRUE else formula(mask.keep),
         # A tensor that is added may be a mask or a bias, so it shows as both.
         score=formula(without_mask(score) if mask.full is mask.keep else score),
-        variant_reason=f"{_against_the_other_variant(fusion, runs)}; {limit}",
+        variant_reason=reason,
         masked_by_data=problem.masked_by_data,
         tiles_skipped=skipped,
         flops_before=flops_after if eager_skips else flops,

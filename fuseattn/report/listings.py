@@ -1,4 +1,4 @@
-"""A fused site's subgraph before and after, and its generated Triton."""
+"""A fused site's subgraph before and after, and its generated Triton or Pallas."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from torch import fx
 
 from ..ir.dtypes import FROM_TORCH
 from ..kernels.codegen.contract import ForwardFacts, Source
+from ..kernels.pallas.plan import Program
 from ..passes.findings import Fusion
 from ..passes.trace.values import Value
+from .formulas import formula
 from .planned import planned
 from .words import WIDTH
 
@@ -95,12 +97,22 @@ def _target_name(node: fx.Node) -> str:
 def kernel_source(fusion: Fusion) -> str:
     """The functions that specialise the kernel to the site, with long lines continued."""
     runs = planned(fusion)
+    heading = f"# Generated for the {runs.plan.family.name} kernel{' of the forward pass' * fusion.attention.trains}."
+    if program := runs.tpu_program:
+        return "\n".join([heading, *_pallas_lines(program)])
     source = next(source for source in runs.launch_plan.bindings(Source) if isinstance(source.facts, ForwardFacts))
     scales = {"masked": source.facts.masked_scale, "unmasked": source.facts.unmasked_scale}
-    notes = [f"# Generated for the {runs.plan.family.name} kernel{' of the forward pass' * fusion.attention.trains}."]
-    notes += [f"# It multiplies {name}() by {scale:.6g}." for name, scale in scales.items() if scale not in (None, 1)]
-    lines = [*notes, ""] + source.text.replace("def ", "@triton.jit\ndef ").splitlines()
+    notes = [f"# It multiplies {name}() by {scale:.6g}." for name, scale in scales.items() if scale not in (None, 1)]
+    lines = [heading, *notes, ""] + source.text.replace("def ", "@triton.jit\ndef ").splitlines()
     return "\n".join(map(_continued, lines))
+
+
+def _pallas_lines(program: Program) -> list[str]:
+    notes = [f"tile.input({n}) is a block of {formula(x.expr)}" for n, x in enumerate(program.source.inputs)]
+    if program.declined:
+        notes.insert(0, f"XLA evaluates the site in blocks instead, since {program.declined}.")
+    comments = [line for x in notes for line in textwrap.wrap(x, WIDTH, initial_indent="# ", subsequent_indent="#   ")]
+    return [*comments, "", *map(_continued, program.source.text.splitlines())]
 
 
 def _continued(line: str) -> str:

@@ -19,6 +19,7 @@ from ..kernels.common.layouts import sizes_read
 from ..kernels.common.schedule_plan import table_shape
 from ..kernels.family import Plan
 from ..kernels.launch_plan import LaunchPlan
+from ..kernels.pallas.plan import Program
 from ..ops.attention import empty_results
 from ..ops.core import empty_gradient
 from ..passes.findings import Fusion
@@ -31,6 +32,10 @@ class Planned:
     call: Call
     plan: Plan
     launch_plan: LaunchPlan
+
+    @property
+    def tpu_program(self) -> Program | None:
+        return next(iter(self.launch_plan.bindings(Program)), None)
 
 
 def planned(fusion: Fusion) -> Planned:

@@ -168,6 +168,20 @@ def test_the_kernel_is_python_that_fits_the_screen(run):
     assert max(map(len, out.splitlines())) <= 80
 
 
+@pytest.mark.parametrize("chip, ridge", [("v6e", 560), ("V5P", 166)])
+def test_a_tpu_gets_pallas(run, chip, ridge):
+    out = run(f"report models.py:stack --gpu {chip} --show kernel").out
+    source = out[out.index("# Generated for the pallas kernel") : out.index("\npool\n")]
+    functions = {function.name: ast.unparse(function) for function in ast.parse(source).body}
+    assert "jnp.where" in functions["masked"] and "jnp.where" not in functions["unmasked"]
+    assert f"ridge {ridge}" in out and "triton" not in out and max(map(len, out.splitlines())) <= 80
+
+
+def test_a_tpu_says_what_it_evaluates_in_blocks(run):
+    (site,) = run("report models.py:gathering --gpu v6e --json").sites
+    assert site["fused"] and "in blocks" in site["variant_reason"] and "gathers from a table" in site["variant_reason"]
+
+
 def test_a_name_is_text_everywhere(run):
     shown = factories.ODD_NAME.replace("\x1b", "\\x1b")
     out = run("report models.py:oddly_named").out

@@ -60,6 +60,15 @@ def small():
     return Causal(), dict(zip("qkv", map(torch.clone, torch.randn(3, 2, 48, 16)), strict=True))
 
 
+class Gathering(nn.Module):
+    def forward(self, q, k, v, table, ids):
+        return (q @ k.mT + table[ids[:, None], ids]).softmax(-1) @ v
+
+
+def gathering():
+    return Gathering(), (*map(torch.clone, torch.randn(3, 2, 256, 16)), torch.randn(4, 4), torch.randint(4, (256,)))
+
+
 class Projected(nn.Module):
     def __init__(self):
         super().__init__()

@@ -128,7 +128,11 @@ def assert_gradients_like_eager(function, program, args):
     exact = gradients(program, [*map(widened, args)])[1]
     assert_like_eager([result.detach() for result in results], program, args)
     assert [result.requires_grad for result in results] == [result.requires_grad for result in eager_results]
-    slack = {torch.bfloat16: 3e-3, torch.float16: 5e-4}.get(results[0].dtype, 1e-5)
+    assert_gradients_close(got, eager, exact, results[0].dtype)
+
+
+def assert_gradients_close(got, eager, exact, dtype):
+    slack = {torch.bfloat16: 3e-3, torch.float16: 5e-4}.get(dtype, 1e-5)
     for n, (have, want, truth) in enumerate(zip(got, eager, exact, strict=True)):
         if want is None or have is None:
             assert have is None and (want is None or not want.any()), f"gradient {n}"

@@ -25,6 +25,7 @@ import fuseattn  # noqa: E402
 from dispatchers import changed  # noqa: E402
 from fuseattn.cost.gpus import TPUS  # noqa: E402
 from fuseattn.kernels.pallas.config import PallasConfig  # noqa: E402
+from support import assert_gradients_close, assert_like_eager, gradients, widened  # noqa: E402
 
 jax.config.update("jax_disable_most_optimizations", True)  # compiling takes longer than running
 
@@ -68,13 +69,13 @@ class Fused:
 
     def lowered(self):
         """The names of the kernels in its module for a TPU."""
-        module = jax.export.export(jax.jit(self.function), platforms=["tpu"])(*self.arrays).mlir_module()
+        module = jax.export.export(self.function, platforms=["tpu"])(*self.arrays).mlir_module()
         return set(re.findall(r'@tpu_custom_call\(.*kernel_name = "fuseattn_tpu_(\w+)"', module))
 
     def interpreted(self):
         """Its results as torch's tensors, and the points of the grids that the kernels ran."""
         with interpreting() as points:
-            return pytree.tree_map(to_torch, jax.jit(self.function)(*self.arrays)), points
+            return pytree.tree_map(to_torch, self.function(*self.arrays)), [*points]
 
 
 @contextlib.contextmanager
@@ -103,15 +104,14 @@ _PARAMETERS = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2, r
 
 def fused(program, args, trains=False, **options):
     """If it `trains`, the function gives the results and the gradients, as `support.gradients` does."""
-    is_tensor = [isinstance(x, torch.Tensor) for x in args]
-    args = [x.detach().requires_grad_(trains and x.is_floating_point()) if t else x for x, t in zip(args, is_tensor)]
+    args = [x.detach().requires_grad_(trains and x.is_floating_point()) if torch.is_tensor(x) else x for x in args]
     with torch.set_grad_enabled(trains):
         module, report = fuseattn.fuse(torch.export.export(Program(program), tuple(args)).module(), args, **options)
         eager = pytree.tree_leaves(program(*args))
 
     def forward(*arrays):
         given = iter(arrays)
-        return call_torch(module, *(next(given) if t else x for x, t in zip(args, is_tensor, strict=True)))
+        return call_torch(module, *(next(given) if torch.is_tensor(x) else x for x in args))
 
     seeded = torch.Generator().manual_seed(1)
     upstream = [to_jax(torch.randn(x.shape, generator=seeded).bfloat16().to(x)) for x in eager if x.requires_grad]
@@ -124,5 +124,22 @@ def fused(program, args, trains=False, **options):
         _, pull_back, results = jax.vjp(live, *arrays, has_aux=True)
         return results, [d for d in pull_back(upstream) if d.dtype != jax.dtypes.float0]
 
-    arrays = [to_jax(x) for x, t in zip(args, is_tensor, strict=True) if t]
-    return Fused(report, with_gradients if trains else forward, arrays)
+    return Fused(report, jax.jit(with_gradients if trains else forward), [*map(to_jax, filter(torch.is_tensor, args))])
+
+
+def assert_runs(program, args, trains=False, reference=None, **options):
+    """Holds the interpreted program against eager. Returns the kernels that it lowers to, and the points that they ran."""
+    ours, reference = fused(program, args, trains, **options), reference or program
+    assert ours.report.sites and all(site.fused for site in ours.report.sites)
+    found, points = ours.interpreted()
+    results, got = found if trains else (pytree.tree_leaves(found), None)
+    eager = pytree.tree_leaves(reference(*args))
+    # JAX has no strides.
+    results = [torch.empty_like(like, dtype=x.dtype).copy_(x) for x, like in zip(results, eager, strict=True)]
+    assert_like_eager(results, reference, args)
+    if trains:
+        wanted, exact = gradients(reference, args)[1], gradients(reference, [*map(widened, args)])[1]
+        # Where autograd gives None, JAX gives zeros.
+        got = [None if want is None and not x.any() else x for x, want in zip(got, wanted, strict=True)]
+        assert_gradients_close(got, wanted, exact, results[0].dtype)
+    return ours.lowered(), points

@@ -5,7 +5,7 @@
 
 from ...ir.table import LARGER, SMALLER, STOP_GRADIENT, WEIGHT
 
-_IN_NUMPY = ("abs", "floor", "ceil", "round", "exp", "exp2", "sqrt", "tanh", "log", "log10", "log1p", "sin", "cos")
+_IN_NUMPY = ("abs", "floor", "ceil", "round", "exp", "sqrt", "tanh", "log", "log10", "log1p", "sin", "cos")
 
 OP_TEXT = {
     **{name: f"jnp.{name}({{0}})" for name in _IN_NUMPY},
@@ -43,6 +43,7 @@ OP_TEXT = {
     "sigmoid": "lax.logistic({0})",
     "erf": "lax.erf({0})",
     "atan": "jnp.arctan2({0}, jnp.ones_like({0}))",
+    "exp2": "helpers.exp2({0})",
     "expm1": "helpers.expm1({0})",
     "log2": "helpers.log2({0})",
 }

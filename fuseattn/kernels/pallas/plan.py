@@ -71,7 +71,7 @@ def forward_plan(config: PallasConfig, call: Call, tpu: Gpu) -> LaunchPlan:
         buffers.append(_buffer("statistics", rows, LANES))
     if config.splits > 1:
         buffers.append(_buffer("partial_results", rows, call.v.shape[4]))
-    return LaunchPlan((JaxStep(f"{__package__}.device.forward:run", (program, *buffers)),))
+    return LaunchPlan((JaxStep(f"{__package__}.device.forward:run", program, tuple(buffers)),))
 
 
 def backward_plan(config: PallasConfig, call: Backward, tpu: Gpu) -> LaunchPlan:
@@ -99,7 +99,7 @@ def backward_plan(config: PallasConfig, call: Backward, tpu: Gpu) -> LaunchPlan:
         learned=tuple(map(learned, replace(call, forward=replace(call.forward, spec=spec)).learned)),
     )
     row_stats = _buffer("row_stats", math.prod(call.d_out.shape[:4]), LANES)
-    step = JaxStep(f"{__package__}.device.backward:run", (program, row_stats, *_input_buffers(source, tiling)))
+    step = JaxStep(f"{__package__}.device.backward:run", program, (row_stats, *_input_buffers(source, tiling)))
     return LaunchPlan((step,))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
+import torchax
 from jax import Array, lax
 from torchax.interop import jax_view, torch_view
 from torchax.ops.mappings import t2j_dtype
@@ -75,6 +76,14 @@ def _assert(condition: Any, message: str) -> None:
         raise RuntimeError(message)
 
 
+def _randint(low: int, high: int, size: Sequence[int], **options: Any) -> Any:
+    """Dropout draws from all of int32, whose upper limit JAX cannot hold."""
+    if (low, high) != (-(2**31), 2**31):
+        return torchax.default_env().dispatch(_aten.randint, (), (low, high, size), options)
+    bits = jax.random.bits(torchax.default_env().get_and_rotate_prng_key(), size, jnp.uint32)
+    return torch_view(lax.bitcast_convert_type(bits, jnp.int32).astype(int))
+
+
 _DECOMPOSED = "a fused program that was decomposed: run the module that fuse returned"
 DEFINITIONS: dict[Any, Callable[..., Any]] = {
     _fuseattn.attention.default: functools.partial(_attend, sites.attention),
@@ -87,5 +96,6 @@ DEFINITIONS: dict[Any, Callable[..., Any]] = {
     _fuseattn.attention_forward.default: functools.partial(_declined, _DECOMPOSED),
     # The pass emits these too. torchax lacks the first, and its own `aten.detach` lets gradients through.
     assert_async: _assert,
+    _aten.randint.low: _randint,
     _aten.detach.default: lambda x: torch_view(lax.stop_gradient(jax_view(x))),
 }

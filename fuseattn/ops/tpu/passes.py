@@ -21,6 +21,7 @@ from ...ir.spec import Spec
 from ...kernels.backward.call import Backward
 from ...kernels.call import Call
 from ...kernels.launch_plan import JaxStep
+from ...kernels.pallas.device.backward import CoreResults
 from ...kernels.pallas.device.blocks import Gradients, check_integers
 from ...kernels.pallas.device.evaluate import Scope
 from ...kernels.pallas.device.forward import DTYPES
@@ -59,17 +60,17 @@ def forward(site: Site, arrays: Arrays) -> tuple[Array, Array]:
         return _with_absorbed_work(site, arrays)
     with outside_modes(), torch.DisableTorchFunction():
         step = _step_of(_meta_call(site, arrays))
-    return pkgutil.resolve_name(step.function)(step.args[0], *arrays)
+    return pkgutil.resolve_name(step.function)(step.program, *arrays)
 
 
-def backward(site: Site, arrays: Arrays, wanted: Arrays, *results_and_gradients: Array) -> Gradients:
-    """Of a core. `wanted` has a boolean for each array, and the rest are as `pallas.device.backward.run` takes them."""
+def backward(site: Site, arrays: Arrays, wanted: Arrays, results: CoreResults) -> Gradients:
+    """Of a core. `wanted` has a boolean for each array."""
     with outside_modes(), torch.DisableTorchFunction():
         call = _meta_call(site, arrays)
-        d_q, d_k, d_v = (x if wanted[n] else None for n, x in enumerate((call.q, call.k, call.v)))
+        d_q, d_k, d_v = call.q if wanted.q else None, call.k if wanted.k else None, call.v if wanted.v else None
         d_tensors = {slot: x for slot, x in enumerate(call.captured.tensors) if wanted.tensors[slot]}
         step = _step_of(Backward(call, call.out.to(call.v.dtype), None, d_q, d_k, d_v, d_tensors))
-    return pkgutil.resolve_name(step.function)(step.args[0], *arrays, *results_and_gradients)
+    return pkgutil.resolve_name(step.function)(step.program, *arrays, results)
 
 
 def _with_absorbed_work(site: Site, arrays: Arrays) -> tuple[Array, Array]:

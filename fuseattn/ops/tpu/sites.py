@@ -19,6 +19,7 @@ from ...ir.readouts import summing, transposed
 from ...ir.spec import SpecError
 from ...ir.training import core, output_factor, over_ties
 from ...ir.weights import as_computed
+from ...kernels.pallas.device.backward import CoreResults
 from ...kernels.pallas.device.blocks import dot_products
 from ...kernels.pallas.device.evaluate import Scope
 from ...kernels.pallas.device.forward import DTYPES
@@ -91,7 +92,7 @@ def _core_backward(site: Site, saved: Any, cotangents: tuple[Any, Any]) -> tuple
     arrays, wishes, results = saved
     wanted = Arrays._make((*(wish is not None for wish in wishes[:3]), [wish is not None for wish in wishes.tensors]))
     d_out, d_statistics = (jnp.zeros(d.shape, d.dtype) if isinstance(d, SymbolicZero) else d for d in cotangents)
-    found = passes.backward(site, arrays, wanted, *results, d_out, d_statistics[..., 1:])
+    found = passes.backward(site, arrays, wanted, CoreResults(*results, d_out=d_out, d_sum=d_statistics[..., 1:]))
     gradients = Arrays(found.q, found.k, found.v, [found.tensors.get(slot) for slot in range(len(arrays.tensors))])
     return (jax.tree.map(lambda x, d: None if d is None else d.astype(x.dtype), arrays, gradients),)
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from ....errors import logger
 from ....ir.expr import Expr
 from ....ir.training import row_factor
 from ..plan import Program
@@ -24,6 +25,15 @@ from .evaluate import Scope, defined
 from .softmax import RowStats, dropped, score_gradient, weights_of
 from .tiles import Fetched, Grid, Step, Tile, matmul
 from .walk import Classes, classify, walk_of
+
+
+class CoreResults(NamedTuple):
+    """What the forward pass of a site's core gave, and the gradients that came back."""
+
+    out: Array  # in float32, since `delta` needs its last bits
+    statistics: Array  # `row_max` and `row_sum`
+    d_out: Array
+    d_sum: Array
 
 
 class _Operands(NamedTuple):
@@ -49,20 +59,9 @@ _Term = Callable[[_Recomputed], Array]  # what a tile adds to a block of one gra
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run(
-    program: Program,
-    q: Array,
-    k: Array,
-    v: Array,
-    tensors: Sequence[Array],
-    out: Array,
-    statistics: Array,
-    d_out: Array,
-    d_sum: Array,
-) -> Gradients:
-    """`out` is the core's result in float32, whose last bits `delta` needs."""
-    d_out = d_out.astype(v.dtype)
-    rows = _row_stats(program, tensors, out, statistics, d_out, d_sum)
+def run(program: Program, q: Array, k: Array, v: Array, tensors: Sequence[Array], results: CoreResults) -> Gradients:
+    d_out = results.d_out.astype(v.dtype)
+    rows = _row_stats(program, tensors, results._replace(d_out=d_out))
     saved = Saved(*map(tiles.as_operand, (q, k, v, d_out)), rows, tensors)
     if blocks.is_needed(program):
         loads = [learned.load for learned in program.learned]
@@ -71,7 +70,10 @@ def run(
     d_q = _d_q(program, saved, classes) if program.d_q else None
     d_k, d_v = _d_k_and_d_v(program, saved, classes) if program.d_k or program.d_v else (None, None)
     gathered = [learned.load for learned in program.learned if learned.source is None]
-    d_tensors = blocks.backward(program, saved, gathered).tensors if gathered else {}
+    d_tensors = {}
+    if gathered:
+        logger.info("the gradient of a tensor that an attention gathers from is evaluated in blocks")
+        d_tensors = blocks.backward(program, saved, gathered).tensors
     for learned in program.learned:
         if learned.source is not None:
             gradient = _d_load(program, saved, learned.load, learned.source, classes)
@@ -79,9 +81,8 @@ def run(
     return Gradients(d_q, d_k, d_v, d_tensors)
 
 
-def _row_stats(
-    program: Program, tensors: Sequence[Array], out: Array, statistics: Array, d_out: Array, d_sum: Array
-) -> RowStats:
+def _row_stats(program: Program, tensors: Sequence[Array], results: CoreResults) -> RowStats:
+    out, statistics, d_out, d_sum = results
     row_max, row_sum = statistics[..., :1], statistics[..., 1:2]
     if not program.spec.has_softmax:
         return RowStats(row_max, jnp.ones_like(row_sum), -d_sum)
@@ -135,7 +136,8 @@ def _d_load(program: Program, saved: Saved, load: Expr, source: KernelSource, cl
         offset = 0
         for place, size in zip(at, visited.shape, strict=True):
             offset = offset * size + place * (size > 1)
-        return Step._make((*at, table[offset] != 0, True, 0))
+        batch, head, group, row_tile, key_tile = at
+        return Step(batch, head, group, row_tile, key_tile, is_active=table[offset] != 0, is_masked=True)
 
     def term(x: _Recomputed) -> Array:
         if "key" not in load.reads:

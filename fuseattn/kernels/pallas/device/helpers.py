@@ -43,8 +43,17 @@ def log2(x: Array) -> Array:
     """Exact at powers of two, where buckets of distances have their edges."""
     rough = jnp.log(x) * (1 / math.log(2))
     whole = jnp.clip(jnp.round(lax.stop_gradient(rough)), -126, 127)
-    power = lax.bitcast_convert_type((whole.astype(jnp.int32) + 127) << 23, jnp.float32)
-    return rough + lax.stop_gradient(jnp.where(x == power, whole - rough, 0))
+    return rough + lax.stop_gradient(jnp.where(x == _power_of_two(whole), whole - rough, 0))
+
+
+def exp2(x: Array) -> Array:
+    """JAX's own multiplies by log(2) first, so its error grows with the argument."""
+    whole = jnp.clip(jnp.round(lax.stop_gradient(x)), -126, 127)
+    return jnp.exp2(x - whole) * _power_of_two(whole)
+
+
+def _power_of_two(whole: Array) -> Array:
+    return lax.bitcast_convert_type((whole.astype(jnp.int32) + 127) << 23, jnp.float32)
 
 
 @jax.custom_jvp
