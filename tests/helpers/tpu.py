@@ -28,6 +28,7 @@ from fuseattn.kernels.pallas.config import PallasConfig  # noqa: E402
 from support import assert_gradients_close, assert_like_eager, gradients, widened  # noqa: E402
 
 jax.config.update("jax_disable_most_optimizations", True)  # compiling takes longer than running
+torchax.default_env()  # if it were first made under `jax.jit`, its random key would be a tracer
 
 
 def to_jax(tensor):
@@ -102,11 +103,13 @@ _points, _detectors = [], {}
 _PARAMETERS = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2, random_seed=0, grid_point_recorder=_note)
 
 
-def fused(program, args, trains=False, **options):
+def fused(program, args, trains=False, functional=False, **options):
     """If it `trains`, the function gives the results and the gradients, as `support.gradients` does."""
     args = [x.detach().requires_grad_(trains and x.is_floating_point()) if torch.is_tensor(x) else x for x in args]
     with torch.set_grad_enabled(trains):
-        module, report = fuseattn.fuse(torch.export.export(Program(program), tuple(args)).module(), args, **options)
+        exported = torch.export.export(Program(program), tuple(args))
+        exported = exported.run_decompositions({}) if functional else exported
+        module, report = fuseattn.fuse(exported.module(), args, **options)
         eager = pytree.tree_leaves(program(*args))
 
     def forward(*arrays):
@@ -127,18 +130,18 @@ def fused(program, args, trains=False, **options):
     return Fused(report, jax.jit(with_gradients if trains else forward), [*map(to_jax, filter(torch.is_tensor, args))])
 
 
-def assert_runs(program, args, trains=False, reference=None, **options):
+def assert_runs(program, args, trains=False, **options):
     """Holds the interpreted program against eager. Returns the kernels that it lowers to, and the points that they ran."""
-    ours, reference = fused(program, args, trains, **options), reference or program
+    ours = fused(program, args, trains, **options)
     assert ours.report.sites and all(site.fused for site in ours.report.sites)
     found, points = ours.interpreted()
     results, got = found if trains else (pytree.tree_leaves(found), None)
-    eager = pytree.tree_leaves(reference(*args))
+    eager = pytree.tree_leaves(program(*args))
     # JAX has no strides.
     results = [torch.empty_like(like, dtype=x.dtype).copy_(x) for x, like in zip(results, eager, strict=True)]
-    assert_like_eager(results, reference, args)
+    assert_like_eager(results, program, args)
     if trains:
-        wanted, exact = gradients(reference, args)[1], gradients(reference, [*map(widened, args)])[1]
+        wanted, exact = gradients(program, args)[1], gradients(program, [*map(widened, args)])[1]
         # Where autograd gives None, JAX gives zeros.
         got = [None if want is None and not x.any() else x for x, want in zip(got, wanted, strict=True)]
         assert_gradients_close(got, wanted, exact, results[0].dtype)

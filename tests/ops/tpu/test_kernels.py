@@ -10,7 +10,7 @@ import caches
 import forms
 import tpu
 from dispatchers import as_for_a_gpu
-from support import qkv
+from support import positions, qkv, scores
 
 BACKWARD = {"prefill", "backward_dq", "backward_dk_dv"}
 ALL = forms.FORMS | forms.LEARNED | forms.NO_SOFTMAX
@@ -33,7 +33,10 @@ def program_of(form, queries, keys, dtype=torch.float32, batch=2):
 def test_training(name):
     with tpu.in_small_tiles():
         kernels, points = tpu.assert_runs(*program_of(ALL[name], 150, 270), trains=True)
-    assert (kernels, points) == (set(), []) if name in IN_BLOCKS else kernels >= BACKWARD and points
+    if name in IN_BLOCKS:
+        assert not kernels and not points
+    else:
+        assert kernels >= BACKWARD and points
 
 
 @pytest.mark.parametrize("name", sampling(forms.FORMS, seed=0))
@@ -79,8 +82,13 @@ def test_a_gather_by_query_and_key_is_evaluated_in_blocks(trains, caplog):
 
 @pytest.mark.parametrize("name", forms.READOUTS)
 def test_readouts(name):
+    def program(q, k, v):
+        i, j = positions(q, k)
+        weights = scores(q, k).masked_fill(j > i, -torch.inf).softmax(-1)
+        return forms.READOUTS[name](weights), weights @ v
+
     with tpu.in_small_tiles():
-        kernels, points = tpu.assert_runs(forms.with_readout(name), qkv(140, batch=1, heads=2, kv_heads=1), trains=True)
+        kernels, points = tpu.assert_runs(program, qkv(140, batch=1, heads=2, kv_heads=1), trains=True)
     assert kernels >= BACKWARD and points
 
 

@@ -75,3 +75,12 @@ def test_other_draws_are_left_to_torchax():
     with torchax.default_env():
         drawn = torch.ops.aten.randint.low(3, 6, [200], dtype=torch.int64, device="jax")
     assert set(drawn.tolist()) == {3, 4, 5}
+
+
+def test_a_write_to_a_slice_in_a_functional_graph():
+    def program(q, k, v):
+        weights, v = scores(q, k).softmax(-1), v.clone()
+        v[:, :, ::2].mul_(-2)
+        return weights @ v
+
+    assert tpu.assert_runs(program, qkv(), functional=True)[0] == {"prefill"}
