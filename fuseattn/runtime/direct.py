@@ -71,6 +71,7 @@ class DirectLaunch:
         self._scope |= {"current_device": driver.current_device, "current_stream": driver.current_stream}
         self._lines = ["stream = current_stream(device)"]
         for number, step in enumerate(plan.steps):
+            assert isinstance(step, KernelStep | TorchStep)
             for buffer in plan.allocated_before(number):
                 layout = self._named((buffer.shape, buffer.strides, buffer.dtype))
                 self._lines += [f"{buffer.name} = empty(*{layout})", _address_line(buffer.name)]

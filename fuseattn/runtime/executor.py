@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.launch_plan import Given, KernelStep, LaunchPlan
+from ..kernels.launch_plan import Given, JaxStep, KernelStep, LaunchPlan
 from .bindings import WHOLE_CALL, value_of
 from .compiler import Compiler
 from .direct import DirectLaunch
@@ -41,6 +41,7 @@ def _step_by_step(plan: LaunchPlan, kernels: Sequence[Any], call: Any) -> None:
     for number, step in enumerate(plan.steps):
         for buffer in plan.allocated_before(number):
             named[buffer.name] = torch.empty(buffer.shape, dtype=buffer.dtype, device=call.device)
+        assert not isinstance(step, JaxStep)
         run = kernels[number][step.grid] if isinstance(step, KernelStep) else step.function
         run(*(value_of(arg, named) for arg in step.args))
         for buffer in plan.freed_after(number):

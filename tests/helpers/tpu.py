@@ -131,7 +131,7 @@ def fused(program, args, trains=False, functional=False, **options):
 
 
 def assert_runs(program, args, trains=False, **options):
-    """Holds the interpreted program against eager. Returns the kernels that it lowers to, and the points that they ran."""
+    """Interprets it against eager. Returns the kernels that it lowers to, and the points that they ran."""
     ours = fused(program, args, trains, **options)
     assert ours.report.sites and all(site.fused for site in ours.report.sites)
     found, points = ours.interpreted()

@@ -89,10 +89,10 @@ def _core_forward(site: Site, primals: Arrays) -> tuple[tuple[Array, Array], Any
 
 
 def _core_backward(site: Site, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Arrays]:
-    arrays, wishes, results = saved
+    arrays, wishes, (out, statistics) = saved
     wanted = Arrays._make((*(wish is not None for wish in wishes[:3]), [wish is not None for wish in wishes.tensors]))
     d_out, d_statistics = (jnp.zeros(d.shape, d.dtype) if isinstance(d, SymbolicZero) else d for d in cotangents)
-    found = passes.backward(site, arrays, wanted, CoreResults(*results, d_out=d_out, d_sum=d_statistics[..., 1:]))
+    found = passes.backward(site, arrays, wanted, CoreResults(out, statistics, d_out, d_sum=d_statistics[..., 1:]))
     gradients = Arrays(found.q, found.k, found.v, [found.tensors.get(slot) for slot in range(len(arrays.tensors))])
     return (jax.tree.map(lambda x, d: None if d is None else d.astype(x.dtype), arrays, gradients),)
 

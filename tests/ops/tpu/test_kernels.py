@@ -14,7 +14,7 @@ from support import positions, qkv, scores
 
 BACKWARD = {"prefill", "backward_dq", "backward_dk_dv"}
 ALL = forms.FORMS | forms.LEARNED | forms.NO_SOFTMAX
-IN_BLOCKS = {"gathered_for_each_query", "listed_blocks"}
+IN_BLOCKS = {"gathered_for_each_query", "indexed_table", "listed_blocks"}
 
 
 def sampling(names, seed):

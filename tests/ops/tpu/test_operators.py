@@ -60,9 +60,14 @@ def test_dropout():
     q, k, _ = qkv(128, batch=1, heads=2)
     args = q, k, torch.eye(128).repeat(1, 2, 1, 1)
     ours = tpu.fused(lambda q, k, v: F.dropout(scores(q, k).softmax(-1), 0.25) @ v, args, trains=True)
-    with torchax.default_env().override_property():  # or its key would stay a tracer
-        ((out,), found), points = ours.interpreted()
-        assert points and ours.lowered() == {"prefill", "backward_dq", "backward_dk_dv"}
+
+    def with_key(seed, *arrays):
+        with torchax.default_env().override_property(prng=jax.random.key(seed)):
+            return ours.function.__wrapped__(*arrays)
+
+    seeded = tpu.Fused(ours.report, jax.jit(with_key), [0, *ours.arrays])
+    ((out,), found), points = seeded.interpreted()
+    assert points and seeded.lowered() == {"prefill", "backward_dq", "backward_dk_dv"}
     kept = out != 0
     assert kept.float().mean().item() == pytest.approx(0.75, abs=0.012)
     assert (kept[0, 0] == kept[0, 1]).float().mean().item() == pytest.approx(0.625, abs=0.02)

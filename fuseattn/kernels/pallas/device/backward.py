@@ -62,7 +62,8 @@ _Term = Callable[[_Recomputed], Array]  # what a tile adds to a block of one gra
 def run(program: Program, q: Array, k: Array, v: Array, tensors: Sequence[Array], results: CoreResults) -> Gradients:
     d_out = results.d_out.astype(v.dtype)
     rows = _row_stats(program, tensors, results._replace(d_out=d_out))
-    saved = Saved(*map(tiles.as_operand, (q, k, v, d_out)), rows, tensors)
+    q, k, v, d_out = map(tiles.as_operand, (q, k, v, d_out))
+    saved = Saved(q, k, v, d_out, rows, tensors)
     if blocks.is_needed(program):
         loads = [learned.load for learned in program.learned]
         return blocks.backward(program, saved, loads, (program.d_q, program.d_k, program.d_v))
@@ -144,7 +145,8 @@ def _d_load(program: Program, saved: Saved, load: Expr, source: KernelSource, cl
             return x.d_source.sum(1, keepdims=True)
         return x.d_source if "query" in load.reads else x.d_source.sum(0, keepdims=True)
 
-    grid = Grid([*map(counts.get, outer)], [*map(counts.get, inner)], visited.astype(jnp.int32).ravel(), locate)
+    parallel, summed = ([counts[axis] for axis in axes] for axes in (outer, inner))
+    grid = Grid(parallel, summed, visited.astype(jnp.int32).ravel(), locate)
     result = tiles.like_expression(jax.ShapeDtypeStruct(tiling.shape_of(load), jnp.float32), load, tiling)
     amounts = _summed("backward_learned", program, source, saved, grid, {"d_load": (result, term)})["d_load"]
     return Scope.of_scores(tiling.sizes, saved.tensors).scatter(load, amounts)
@@ -188,7 +190,7 @@ def _summed(
         tiles.inputs_of(source, tiling, saved.tensors),
     )
     results = {gradient: result for gradient, (result, _) in sums.items()}
-    scratch = {gradient: tiles.float32_scratch(*result.block[-2:]) for gradient, result in results.items()}
+    scratch = {gradient: tiles.float32_scratch(*filter(None, result.block)) for gradient, result in results.items()}
     return tiles.launch(name, kernel, grid, operands, results, scratch)
 
 

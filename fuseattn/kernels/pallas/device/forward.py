@@ -41,6 +41,7 @@ def run(program: Program, q: Array, k: Array, v: Array, tensors: Sequence[Array]
     """The result, and the row outputs."""
     spec, shape = program.spec, (*q.shape[:4], v.shape[4])
     q, k, v = map(tiles.as_operand, (q, k, v))
+    state: State | None
     if blocks.is_needed(program):
         out, state = None, blocks.forward(program, q, k, v, tensors)
     else:

@@ -176,7 +176,7 @@ class Grid(NamedTuple):
 
 
 def launch(name: str, kernel: Callable[..., None], grid: Grid, operands: Any, results: Any, scratch: Any = ()) -> Any:
-    """Calls `kernel(step, is_first, is_last, operands, results, scratch)` with references in place of each tree's leaves.
+    """Calls `kernel(step, is_first, is_last, operands, results, scratch)` with references for each tree's leaves.
 
     The first two trees have `Fetched` leaves, and the third shapes of float32. Pallas gives each block two buffers.
     """
