@@ -12,6 +12,5 @@ import pytest
 def test_a_sample_under_torchax():
     command = [sys.executable, "-m", "pytest", "-q", "-m", "sampled", Path(__file__).parent / "tpu"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0 and " passed" in result.stdout and "skipped" not in result.stdout, result.stdout[
-        -8000:
-    ]
+    summary = result.stdout.strip().rpartition("\n")[2]
+    assert result.returncode == 0 and " passed" in summary and " skipped" not in summary, result.stdout[-8000:]
