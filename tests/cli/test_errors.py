@@ -34,7 +34,7 @@ error: --seq must be at least 1, not 0
 $ report models.py:head --batch -1
 error: --batch must be at least 1, not -1
 $ report models.py:head --gpu H300
-error: unknown GPU 'H300'; choose from GPUS
+error: unknown GPU 'H300'; choose from GPUS, v5p, v6e
 $ report models.py:head --dtype int8
 error: unknown dtype 'int8'; choose from float16, bfloat16, float32
 $ report models.py:head --json --show graph
