@@ -93,7 +93,7 @@ class Dispatcher:
 
     def _run_first(self, call: AnyCall) -> Launch:
         failure: tuple[str, Exception] | None = None
-        for attempt in self._attempts(call):
+        for attempt in self.attempts(call):
             if failure:
                 warn_of_fallback(f"{failure[0]} failed to build or launch; using {attempt.name}", failure[1])
             try:
@@ -111,7 +111,7 @@ class Dispatcher:
         _REFERENCE[type(call)](call)
         return _REFERENCE[type(call)]
 
-    def _attempts(self, call: AnyCall) -> Iterator[_Attempt]:
+    def attempts(self, call: AnyCall) -> Iterator[_Attempt]:
         """Each family's best plan, fastest first, and then the same with small tiles and no TMA."""
         if isinstance(call, Scan):
             yield _Attempt("the scan of a mask", lambda: scan_plan(call))
