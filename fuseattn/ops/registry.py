@@ -15,7 +15,7 @@ from ..torch_private.operators import OpOverload
 library = torch.library.Library("fuseattn", "DEF")
 # Attributes of each of these operators. The first takes its arguments; for the second, see `runtime/call_sites.py`.
 DIRECT, AT_CALL_SITE = "direct", "at_call_site"
-DIRECT_OPERATORS: list[OpOverload] = []
+DIRECT_OPERATORS: dict[OpOverload, Callable[..., Invocation]] = {}
 # Without it Inductor may expand a broadcast mask to its full size.
 TAGS = (torch.Tag.needs_exact_strides,)
 
@@ -37,4 +37,4 @@ def define(schema: str, invoke: Callable[..., Invocation], fake: Callable[..., A
     operator = getattr(torch.ops.fuseattn, name).default
     setattr(operator, DIRECT, direct)
     setattr(operator, AT_CALL_SITE, entry_point(operator, invoke, has_one_result=returns == "Tensor"))
-    DIRECT_OPERATORS.append(operator)
+    DIRECT_OPERATORS[operator] = invoke

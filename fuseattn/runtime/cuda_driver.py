@@ -14,7 +14,7 @@ TENSOR_MAP_BYTES = 128
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _NO_INTERLEAVE, _L2_PROMOTION_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 # Up to 13.1 the driver sets a bit that is wrong for a tensor under 128 KiB. CUTLASS and Triton 3.8 clear it too.
-_LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES, _FAULTY_BIT = 13010, 128 * 1024, 1 << 21
+LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES, FAULTY_BIT = 13010, 128 * 1024, 1 << 21
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -49,6 +49,11 @@ class TensorMapLayout(NamedTuple):
     byte_strides: Sequence[int]
     box: Sequence[int]
 
+    @property
+    def is_small(self) -> bool:
+        last_byte = sum((size - 1) * stride for size, stride in zip(self.shape, self.byte_strides, strict=True))
+        return last_byte + 1 < _SMALL_TENSOR_BYTES
+
 
 class Driver:
     """With what a launch needs of torch's own CUDA state."""
@@ -69,8 +74,7 @@ class Driver:
     def tensor_map_encoder(self, layout: TensorMapLayout) -> Callable[[int], bytes]:
         """From the address of a tensor of that layout to its CUtensorMap."""
         rank = len(layout.shape)
-        last_byte = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.byte_strides, strict=True))
-        is_faulty = self._version <= _LAST_FAULTY_DRIVER and last_byte + 1 < _SMALL_TENSOR_BYTES
+        is_faulty = self._version <= LAST_FAULTY_DRIVER and layout.is_small
         sizes = (c_uint64 * rank)(*layout.shape), (c_uint64 * rank)(*layout.byte_strides[1:])
         boxes = (c_uint * rank)(*layout.box), (c_uint * rank)(*[1] * rank)
         modes = _NO_INTERLEAVE, layout.swizzle, _L2_PROMOTION_128_BYTES, _FILL_WITH_ZEROS
@@ -82,7 +86,7 @@ class Driver:
             encode_tiled = self._library.cuTensorMapEncodeTiled
             self.check(encode_tiled(words, layout.data_type, rank, c_void_p(address), *sizes, *boxes, *modes))
             if is_faulty:
-                words[1] &= ~_FAULTY_BIT
+                words[1] &= ~FAULTY_BIT
             return bytes(words)
 
         return encode

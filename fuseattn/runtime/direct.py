@@ -28,7 +28,7 @@ from ..kernels.launch_plan import (
 )
 from .bindings import value_of, viewed
 from .cuda_driver import Driver, LaunchConfig, launch_config
-from .parameters import Parameter, TensorMap, parameters_of
+from .parameters import Parameter, TensorMap, parameters_of, place_of
 
 Run = Callable[..., list[Tensor] | None]
 
@@ -162,8 +162,7 @@ class DirectLaunch:
             return f"{self._named(encode)}({self._varying(value.tensor)})"
         if not isinstance(value, TensorRef):
             return f"numbers[{self._numbers.index(value)}]"
-        base, offset = (value.base, value.offset * value.dtype.itemsize) if isinstance(value, View) else (value, 0)
-        assert isinstance(base, (Given, Buffer))
+        base, offset = place_of(value)
         return f"{base.name}_address + {self._named(offset)}" if offset else f"{base.name}_address"
 
     def _named(self, value: Any) -> str:

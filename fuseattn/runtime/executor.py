@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..kernels.launch_plan import Given, JaxStep, KernelStep, LaunchPlan
 from .bindings import WHOLE_CALL, value_of
-from .compiler import Compiler
+from .compiler import Built, Compiler
 from .direct import DirectLaunch
 
 Launch = Callable[[Any], None]
@@ -19,20 +19,32 @@ Launch = Callable[[Any], None]
 def executable(plan: LaunchPlan, example: Any, compiler: Compiler) -> Launch:
     """For calls with the example's `cache_key`."""
     named = example.bindings()
-    for given in plan.bindings(Given):
-        if (device := named[given.name].device) != example.device:
-            raise ValueError(f"{given.name} is on {device}, but the attention runs on {example.device}")
-    named |= {buffer.name: torch.empty(buffer.shape, dtype=buffer.dtype, device="meta") for buffer in plan.lifetimes}
-    kernels = [
-        compiler.built(step, [value_of(arg, named, to_build=True) for arg in step.args], example.device)
-        if isinstance(step, KernelStep)
-        else None
-        for step in plan.steps
-    ]
+    check_devices({given.name: named[given.name].device for given in plan.bindings(Given)}, example.device)
+    kernels = built_kernels(plan, named, compiler, example.device)
     compiled = [kernel and kernel.compiled for kernel in kernels]
     if any(kernels) and all(kernel.launches_directly for kernel in kernels if kernel):
         return DirectLaunch(plan, compiled, compiler.driver(), example.device)
     return functools.partial(_step_by_step, plan, compiled)
+
+
+def check_devices(of_tensors: Mapping[str, torch.device], wanted: torch.device) -> None:
+    for name, device in of_tensors.items():
+        if device != wanted:
+            raise ValueError(f"{name} is on {device}, but the attention runs on {wanted}")
+
+
+def built_kernels(
+    plan: LaunchPlan, given: dict[str, Any], compiler: Compiler, device: torch.device
+) -> list[Built | None]:
+    """For each step that has one. `given` is a call's `bindings`, whose tensors may be on the meta device."""
+    buffers = {buffer.name: torch.empty(buffer.shape, dtype=buffer.dtype, device="meta") for buffer in plan.lifetimes}
+    named = given | buffers
+    return [
+        compiler.built(step, [value_of(arg, named, to_build=True) for arg in step.args], device)
+        if isinstance(step, KernelStep)
+        else None
+        for step in plan.steps
+    ]
 
 
 def _step_by_step(plan: LaunchPlan, kernels: Sequence[Any], call: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..kernels.common.signature import plain
-from ..kernels.launch_plan import Descriptor, KernelStep, Unspecialised
+from ..kernels.launch_plan import Buffer, Descriptor, Given, KernelStep, TensorRef, Unspecialised, View
 from .cuda_driver import TENSOR_MAP_BYTES, TensorMapLayout
 
 POINTER, TENSOR_MAP = "Q", f"{TENSOR_MAP_BYTES}s"
@@ -41,6 +41,13 @@ def parameters_of(step: KernelStep, compiled: Any) -> list[Parameter]:
             value = binding.value if isinstance(binding, Unspecialised) else binding
             found.append(Parameter(POINTER if kind.startswith("*") else _NUMBERS[kind], value))
     return found + [Parameter(POINTER, 0)] * _SCRATCH_POINTERS
+
+
+def place_of(tensor: TensorRef) -> tuple[Given | Buffer, int]:
+    """It starts so many bytes after the first element of that tensor."""
+    base, offset = (tensor.base, tensor.offset * tensor.dtype.itemsize) if isinstance(tensor, View) else (tensor, 0)
+    assert isinstance(base, (Given, Buffer))
+    return base, offset
 
 
 def _leaves(binding: Any, kind: Any) -> Iterator[tuple[Any, str]]:
