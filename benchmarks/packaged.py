@@ -1,7 +1,7 @@
 """Serves two layers of Llama from a C++ program that links only libtorch, and prints a Markdown table.
 
-A prompt, and a step over a static cache, are each packaged by AOTInductor alone and with fuseattn's kernels. Weights are
-random, in bfloat16. A result may be at most twice as far from a run in float32 as eager's is. It needs a CUDA toolkit.
+A prompt, and a step over a static cache, are each packaged by AOTInductor alone and with our kernels. Weights are
+random, in bfloat16. A result may be at most twice as far from a float32 run as eager's is. It needs a CUDA toolkit.
 """
 
 import argparse
@@ -120,7 +120,15 @@ def start_building(program):
     command += [flag for path in libraries for flag in (f"-L{path}", f"-Wl,-rpath,{path}")]
     # The loader finds its runner for CUDA only if that library is linked, though the program names none of it.
     command += ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu", "-ltorch_cuda", "-lc10", "-lc10_cuda"]
-    return subprocess.Popen(command)
+    return subprocess.Popen([*command, f"-l:libcudart.so.{torch.version.cuda.split('.')[0]}"])
+
+
+def find_the_toolkit():
+    """torch takes it to lie two levels above nvcc, even where that is only a link."""
+    homes = [home for home in (cpp_extension.CUDA_HOME, "/usr/local/cuda") if home]
+    if not (found := [home for home in homes if Path(home, "include", "cuda_runtime.h").exists()]):
+        sys.exit(f"there is no CUDA toolkit in {' or '.join(homes)}: set CUDA_HOME")
+    os.environ["CUDA_HOME"] = cpp_extension.CUDA_HOME = found[0]
 
 
 def let_the_linker_find_the_driver(folder):
@@ -182,6 +190,7 @@ def compare(steps, folder, results, jobs):
 
 def main():
     args, steps = timing.parse(argparse.ArgumentParser(description=__doc__), STEPS)
+    find_the_toolkit()
     with tempfile.TemporaryDirectory() as folder:
         let_the_linker_find_the_driver(Path(folder))
         faults = compare(steps, Path(folder), args.results, args.jobs)
