@@ -27,8 +27,13 @@ import fuseattn
 
 SOURCE = Path(__file__).parents[1] / "examples" / "serve.cpp"
 CONTENDERS = {"AOTInductor": "eager", "AOTInductor, SDPA": "sdpa", "fuseattn": "eager"}
-# Each package is built once, beside the others.
-CONFIGS = {"comprehensive_padding": False, "aot_inductor.precompile_headers": False, "compile_threads": 4}
+CONFIGS = {
+    "comprehensive_padding": False,
+    # These only save time: each package is built once, beside the others, and has no kernel for the CPU.
+    "aot_inductor.precompile_headers": False,
+    "compile_threads": 4,
+    "cpp.vec_isa_ok": False,
+}
 
 
 class Prefill(torch.nn.Module):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -16,7 +16,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from .operators import named_arguments, outside_modes
 
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class CppFunction(NamedTuple):
     definitions: str  # what the wrapper still lacks for it
 
 
-def size_at(size: sympy.Expr, values: Mapping[sympy.Symbol, int]) -> int:
+def size_at(size: sympy.Expr, values: dict[sympy.Symbol, int]) -> int:
     return values[size] if size.is_Symbol else int(sympy_interp(PythonReferenceAnalysis, values, size))
 
 

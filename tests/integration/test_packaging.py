@@ -22,7 +22,10 @@ from dispatchers import after_each, as_for_a_gpu, changed, unlaunched
 from fuseattn.cost.gpus import GPUS
 from fuseattn.runtime import cuda_driver, dispatch
 from fuseattn.runtime.compiler import Compiler, has_plain_launch
+from fuseattn.runtime.packaged import cases
 from support import assert_like_eager, on_hopper, positions, qkv, scores
+
+from .test_recipes import RECIPES
 
 cross = pytest.importorskip("cross", reason="needs Triton")
 HELPERS, STREAM, MOST_KEYS = Path(mock_cuda.__file__).parent, 0x1234, 400
@@ -65,8 +68,8 @@ def arguments(length, device="cpu"):
     )
 
 
-def growing(most=MOST_KEYS):
-    keys = Dim("keys", min=1, max=most)
+def growing():
+    keys = Dim("keys", min=1, max=MOST_KEYS)
     return None, None, None, None, {2: keys}, {2: keys}, {0: keys}
 
 
@@ -108,10 +111,11 @@ def served(tmp_path_factory):
     folder, calls = tmp_path_factory.mktemp("package"), [arguments(n) for n in (37, 1, 48, 256, 257, MOST_KEYS)]
     torch.save([*calls, arguments(MOST_KEYS + 1)], folder / "calls.pt")
     with on_a_mock_h100(folder) as driver:
-        program = exported(Sites(), calls[0], growing())
-        path = fuseattn.aoti_compile_and_package(
-            program, package_path=folder / "model.pt2", inductor_configs=QUICKLY | IN_ORDER
-        )
+        names = {"model": Sites(), "args": calls[0], "dynamic_shapes": growing()}
+        with pytest.MonkeyPatch.context() as patch, torch._inductor.config.patch(QUICKLY | IN_ORDER):
+            patch.chdir(folder)
+            exec("".join(RECIPES["AOTInductor"][:2]), names)
+        program, path = names["exported"], folder / names["path"]
         modules, _ = driver.take()
         with after_each(object, [].append), torch.no_grad():
             from_python = [driver.take([*args, *program.module()(*args)])[1] for args in calls]
@@ -204,9 +208,10 @@ def test_a_device_without_kernels_is_refused():
 
 @pytest.mark.parametrize(
     ("most", "cause"),
-    [(None, "has no bound"), (2**20, "take 1,048,577 values"), (2000, "more than 1,024 launch plans")],
+    [(None, "has no bound"), (2**20, "take 1,048,577 values"), (99, "more than 50 launch plans")],
 )
-def test_sizes_that_need_too_many_plans_are_refused(most, cause):
+def test_sizes_that_need_too_many_plans_are_refused(most, cause, monkeypatch):
+    monkeypatch.setattr(cases, "_MOST_CASES", 50)
     with as_for_a_gpu():
         assert cause in refusal(exported(Model(), qkv(), [None, *[{2: Dim.DYNAMIC(min=2, max=most)}] * 2]))
 
@@ -216,6 +221,29 @@ def test_a_kernel_that_cannot_be_built_or_launched_is_refused():
         assert "failed to build (BuildError: RuntimeError: no ptxas" in refusal(exported(Model(), qkv()))
     with unlaunched():
         assert "only Triton can launch the portable kernel" in refusal(exported(Model(), qkv()))
+
+
+def test_a_kernel_that_fails_to_build_gives_way_to_the_next(tmp_path):
+    def build(compiler, kernel, step, args):
+        if step.name == "fuseattn_decode":
+            raise RuntimeError("no ptxas")
+        return Compiler.compile(compiler, kernel, step, args)
+
+    with on_a_mock_h100(tmp_path), mock.patch.object(OnTheMock, "compile", build):
+        program = exported(Model(), qkv(1, 4096, batch=1, dtype=torch.float16))
+        # The suite makes that warning an error, so no wrapper is compiled.
+        with pytest.raises(
+            Exception, match=r"FallbackWarning: .*decode kernel.* failed to build; packaging the portable"
+        ):
+            fuseattn.aoti_compile_and_package(program, inductor_configs=QUICKLY)
+
+
+def test_a_sharded_program_is_refused():
+    class Partial(nn.Module):
+        def forward(self, x):
+            return torch.ops.fuseattn.as_partial(x, 0)
+
+    assert "sharded along the sequence" in refusal(torch.export.export(Partial(), (torch.ones(3),)))
 
 
 def test_a_program_that_trains_or_is_not_fused_is_refused():

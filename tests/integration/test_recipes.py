@@ -140,7 +140,7 @@ def test_timm(without_inductor):
 
 
 def in_a_new_process(recipe, calls):
-    """For each of the calls' arguments: the `output` of the recipe's second snippet, and our operators that it ran."""
+    """For each of the calls' arguments: the `output` of the recipe's last snippet, and our operators that it ran."""
     torch.save(calls, "calls.pt")
     code = f"""
 import torch
@@ -148,7 +148,7 @@ import torch
 results = []
 for args in torch.load("calls.pt"):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        exec({RECIPES[recipe][1]!r})
+        exec({RECIPES[recipe][-1]!r})
     results.append((output, [event.name for event in profile.events() if event.name.startswith("fuseattn::")]))
 torch.save(results, "results.pt")
 """
@@ -175,6 +175,7 @@ def test_aotinductor():
     model, dynamic, calls = TwoSites(), torch.export.Dim.DYNAMIC, [arguments(5, 37, 2), arguments(70, 150, 4)]
     shapes = *[{0: dynamic, 2: dynamic}] * 3, {0: dynamic}
     names, _ = cook("AOTInductor", model=model, args=calls[0], dynamic_shapes=shapes)
+    exec(RECIPES["AOTInductor"][2], names)  # test_packaging.py runs the one before
     assert [site.fused for site in names["report"].sites] == [True, True]
     for args, (output, operators) in zip(calls, in_a_new_process("AOTInductor", calls), strict=True):
         assert_close(output, model(*args))

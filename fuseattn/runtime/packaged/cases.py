@@ -22,12 +22,11 @@ from ...kernels.call import Call, layout_of
 from ...kernels.launch_plan import Given, LaunchPlan, Number, Stride, TensorRef, Unspecialised
 from ...torch_private.cpp_wrapper import WrapperCall, WrapperInput, size_at
 from .. import dispatch
-from ..bindings import value_of
 from ..executor import built_kernels, check_devices
 from ..shortcuts import Invocation, Request
 
 # These keep packaging within minutes.
-_MOST_VALUES, _MOST_CASES = 2**18, 2**10
+_MOST_VALUES, _MOST_CASES = 2**18, 2**12
 _LEAST_TRACED = 2  # torch reports no lower bound than this, though a program may be given zero or one
 _ADVICE = "make them static, or give each torch.export.Dim a smaller max"
 
@@ -68,11 +67,24 @@ class _Example(NamedTuple):
     inputs: dict[str, Input]
 
 
+class _Sample(NamedTuple):
+    """What is kept of the example at a point."""
+
+    point: Point
+    sizes: list[int]
+    bindings: dict[str, Any]  # the call's, with each tensor's strides in its place
+
+    def integer(self, binding: Number | Stride) -> int:
+        if isinstance(binding, Number):
+            return self.bindings[binding.name]
+        return self.bindings[binding.tensor.name][binding.axis]
+
+
 def cases_of(call: WrapperCall, invoke: Callable[..., Invocation]) -> Cases:
     if not dispatch.current().runs_kernels(call.device):
         raise Unpackageable(f"there is no kernel for {call.device}; they need Triton and an NVIDIA GPU from sm_80")
     ranges = _ranges(call)
-    points: dict[Hashable, list[Point]] = {}
+    by_key: dict[Hashable, list[_Sample]] = {}
     for point in itertools.product(*ranges):
         try:
             example = _example(call, invoke, point)
@@ -80,12 +92,12 @@ def cases_of(call: WrapperCall, invoke: Callable[..., Invocation]) -> Cases:
             if any(size < _LEAST_TRACED for size in point):  # such as no keys at all
                 continue
             raise Unpackageable(str(error)) from error
-        points.setdefault(_key_of(example), []).append(point)
-        if len(points) > _MOST_CASES:
+        by_key.setdefault(_key_of(example), []).append(_sample_of(example, point))
+        if len(by_key) > _MOST_CASES:
             raise Unpackageable(f"its dynamic sizes need more than {_MOST_CASES:,} launch plans; {_ADVICE}")
     with torch.cuda.device(call.device) if call.device.type == "cuda" else contextlib.nullcontext():
-        cases = [_case(call, invoke, shared) for shared in points.values()]
-    chosen = {point: number for number, shared in enumerate(points.values()) for point in shared}
+        cases = [_case(call, invoke, samples) for samples in by_key.values()]
+    chosen = {sample.point: number for number, samples in enumerate(by_key.values()) for sample in samples}
     return Cases(cases, ranges, [*map(chosen.get, itertools.product(*ranges))])
 
 
@@ -140,8 +152,15 @@ def _key_of(example: _Example) -> Hashable:
     return work and work.cache_key(), *map(layout_of, results.values())
 
 
-def _case(call: WrapperCall, invoke: Callable[..., Invocation], points: Sequence[Point]) -> Case:
-    example = _example(call, invoke, points[-1])
+def _sample_of(example: _Example, point: Point) -> _Sample:
+    given = example.request.call.bindings() if example.request.call else {}
+    return _Sample(
+        point, example.sizes, {name: x.stride() if isinstance(x, Tensor) else x for name, x in given.items()}
+    )
+
+
+def _case(call: WrapperCall, invoke: Callable[..., Invocation], samples: Sequence[_Sample]) -> Case:
+    example = _example(call, invoke, samples[-1].point)
     work = example.request.call
     plan, kernels = (LaunchPlan(()), []) if work is None else _first_that_builds(work, call.device)
     inputs = {x.name: example.inputs[x.name] for x in plan.bindings(Given) if x.name in example.inputs}
@@ -150,7 +169,7 @@ def _case(call: WrapperCall, invoke: Callable[..., Invocation], points: Sequence
     except ValueError as error:
         raise Unpackageable(str(error)) from error
     results = {name: TensorRef((*x.shape,), x.stride(), x.dtype) for name, x in example.request.results.items()}
-    return Case(plan, kernels, inputs, results, _numbers(plan, lambda point: _example(call, invoke, point), points))
+    return Case(plan, kernels, inputs, results, _numbers(plan, samples))
 
 
 def _first_that_builds(work: dispatch.AnyCall, device: torch.device) -> tuple[LaunchPlan, list[Any]]:
@@ -171,7 +190,7 @@ def _first_that_builds(work: dispatch.AnyCall, device: torch.device) -> tuple[La
             failures.append((attempt.name, error))
             continue
         if not all(kernel.launches_directly for kernel in kernels if kernel):
-            raise Unpackageable(f"only Triton can launch {attempt.name}, as under its interpreter or a profiler of its")
+            raise Unpackageable(f"only Triton can launch {attempt.name}; turn off its interpreter and instrumentation")
         for name, failure in failures:
             warn_of_fallback(f"{name} failed to build; packaging {attempt.name}", failure)
         return plan, [kernel and kernel.compiled for kernel in kernels]
@@ -179,23 +198,20 @@ def _first_that_builds(work: dispatch.AnyCall, device: torch.device) -> tuple[La
     raise Unpackageable(f"{name} failed to build ({cause_of(failure)}), and so did every other") from failure
 
 
-def _numbers(
-    plan: LaunchPlan, example_at: Callable[[Point], _Example], points: Sequence[Point]
-) -> dict[Number | Stride, int | DynamicSize]:
-    """For each integer that the plan takes from its call: a constant or a size that equals it at all the points."""
-    wanted: list[Number | Stride] = [*plan.bindings(Number), *plan.bindings(Stride)]
+def _numbers(plan: LaunchPlan, samples: Sequence[_Sample]) -> dict[Number | Stride, int | DynamicSize]:
+    """For each integer that the plan takes from its call: a constant or a size that equals it in all the samples."""
+    sizes = [*zip(*(sample.sizes for sample in samples), strict=True)]
     of_32_bits = {binding.value for binding in plan.bindings(Unspecialised)}
-    equals: dict[Number | Stride, list[int | DynamicSize]] = {}
-    for example in map(example_at, points if wanted else ()):
-        assert example.request.call is not None
-        given, sizes = example.request.call.bindings(), example.sizes
-        for binding in wanted:
-            value = value_of(binding, given)
-            if not -(2**31) <= value < 2**31 and binding in of_32_bits:
-                raise Unpackageable(f"a size reaches {value:,}, which does not fit in 32 bits; {_ADVICE}")
-            if binding not in equals:
-                equals[binding] = [value, *map(DynamicSize, range(len(sizes)))]
-            equals[binding] = [x for x in equals[binding] if value == (x if isinstance(x, int) else sizes[x.position])]
-    if unknown := [binding for binding, found in equals.items() if not found]:
-        raise Unpackageable(f"its launch plan needs {unknown[0]}, which is none of the call's sizes")
-    return {binding: found[0] for binding, found in equals.items()}
+
+    def source(binding: Number | Stride) -> int | DynamicSize:
+        values = tuple(sample.integer(binding) for sample in samples)
+        if binding in of_32_bits and (largest := max(map(abs, values))) >= 2**31:
+            raise Unpackageable(f"a size reaches {largest:,}, which does not fit in 32 bits; {_ADVICE}")
+        if len({*values}) == 1:
+            return values[0]
+        if values not in sizes:
+            raise Unpackageable(f"its launch plan needs {binding}, which is none of the call's sizes")
+        return DynamicSize(sizes.index(values))
+
+    wanted: list[Number | Stride] = [*plan.bindings(Number), *plan.bindings(Stride)]
+    return {binding: source(binding) for binding in wanted}
