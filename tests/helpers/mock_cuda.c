@@ -107,7 +107,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   at += sprintf(at, "\"stream\": %zu, \"starts_early\": %d, \"parameters\": [", (size_t)config->hStream, starts_early);
   for (int n = 0; n < function->count; n++) {
     at += sprintf(at, n ? ", \"" : "\"");
-    for (int byte = 0; byte < function->sizes[n]; byte++) at += sprintf(at, "%02x", ((unsigned char**)parameters)[n][byte]);
+    const unsigned char* bytes = parameters[n];
+    for (int byte = 0; byte < function->sizes[n]; byte++) at += sprintf(at, "%02x", bytes[byte]);
     at += sprintf(at, "\"");
   }
   return NOTE(setvbuf(log, NULL, _IOFBF, sizeof line), fprintf(log, "%s]}\n", line));
