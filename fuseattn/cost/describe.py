@@ -17,6 +17,7 @@ from ..ir.expr import Expr, walk
 from ..ir.policy import Policy
 from ..ir.spec import Spec
 from ..ir.table import OPS, WEIGHT
+from ..ir.training import is_core
 from .problem import Problem, RowWork, ceil_div
 
 _SAMPLES = 16
@@ -65,6 +66,7 @@ def _describe(
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
         has_softmax=spec.has_softmax,
         exact_softmax=needs_true_max(spec) or bool(dropout),
+        has_headroom=spec.dtype is DType.BFLOAT16 and not is_core(spec),
         on_queries=_row_work(spec.operands[0], key_size),
         on_keys=_row_work(spec.operands[1], key_size - value_size * spec.latent),
         on_values=_row_work(spec.operands[2], value_size),

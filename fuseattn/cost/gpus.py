@@ -24,6 +24,21 @@ class Gpu:
         """The FLOPs a byte above which a 16-bit kernel is bound by arithmetic."""
         return self.half_flops / self.bandwidth
 
+    @property
+    def exponentials(self) -> float:
+        """A second. A multiprocessor's special-function units give 16 a clock, or 32 on sm_103."""
+        return self._clocks * (32 if self.capability == (10, 3) else 16)
+
+    @property
+    def shared_bandwidth(self) -> float:
+        """Bytes a second, from the shared memory of all multiprocessors."""
+        return self._clocks * 128
+
+    @property
+    def _clocks(self) -> float:
+        """A second, summed over the multiprocessors. Each has 128 float32 lanes, or 64 on sm_80."""
+        return self.single_flops / (2 * (64 if self.capability == (8, 0) else 128))
+
 
 @dataclass(frozen=True)
 class Tpu(Gpu):

@@ -41,7 +41,8 @@ class Problem:
     masked_by_data: bool = False  # if so, `density` is only a bound
     unequal_sequences: int = 0  # their number, where each may have another number of keys to visit
     packable: bool = True  # whether a group's heads share a mask, and so can share a tile
-    tma: bool = True  # whether the operands' layouts suit Hopper's copy engine
+    tma: bool = True  # whether the operands' layouts suit the copy engine
+    is_interpreted: bool = False  # whether Triton's interpreter will run it, which has no Gluon
     score_operations: int = 1  # for each score in a tile that the mask leaves whole
     score_loads: int = 0  # loads that differ from score to score, in any tile
     key_loads: int = 0  # loads that differ from key to key, in any tile
@@ -50,6 +51,7 @@ class Problem:
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
     has_softmax: bool = True  # if not, the scores are the weights
     exact_softmax: bool = False  # whether the lazy softmax is ruled out, by a use of the true maximum or by dropout
+    has_headroom: bool = False  # whether a weight may grow far past one: it is bfloat16, and takes no gradient
     latent: bool = False  # whether the values are part of the keys, and `key_size` counts only the rest
     batch_invariant: bool = False
     deterministic: bool = False  # whether gradients must be summed in a fixed order

@@ -24,6 +24,8 @@ class Family(Generic[Config]):
     # The plan may depend on nothing of the call but what its `cache_key` holds.
     launch_plan: Callable[[Config, Any, Gpu], LaunchPlan] = field(repr=False)
     is_last_resort: bool = field(default=False, repr=False)  # if so, it ranks behind others, whatever its estimate
+    # The capabilities of GPUs that run it only where it is forced, as a stand-in for those that it is written for.
+    stand_ins: tuple[tuple[int, int], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ An argument of a step is a tuple of arguments, a literal, or a binding:
 | `Given`, `Buffer`, `View` | A tensor: of the call, of the plan's workspace, or a part of either |
 | `Number`, `Stride` | An integer of the call, where one plan serves calls that differ in it |
 | `Unspecialised` | An integer that the kernel must not be specialised on |
-| `Descriptor` | A TMA descriptor of a tensor |
+| `Descriptor`, `PlainDescriptor` | A TMA descriptor of a tensor, for Gluon or for plain Triton |
 | `Constants` | A frozen dataclass, as one constexpr whose attributes are constexpr too |
 | `Source` | Generated functions: see `codegen/contract.py` |
 | `WholeCall` | The call itself, for a step that torch runs |
@@ -79,6 +79,11 @@ class Descriptor:
     tensor: TensorRef
     block: tuple[int, ...]
     swizzled: bool = True  # whether a block lies in shared memory as the tensor cores want it, or plainly
+
+
+@dataclass(frozen=True)
+class PlainDescriptor(Descriptor):
+    """The compiler chooses how a block lies in shared memory."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ def _forward(call: Call) -> Problem:
         problem = replace(problem, keys=call.planned_keys, density=1.0)
     return replace(
         problem,
-        tma=not INTERPRETING and suits_tma(call),
+        tma=suits_tma(call),
+        is_interpreted=INTERPRETING,
         staged_itemsize=problem.staged_itemsize if can_stage(call) else 0,
         schedule_tile=(call.schedule.rows, call.schedule.keys) if call.schedule else None,
     )

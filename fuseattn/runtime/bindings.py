@@ -9,7 +9,18 @@ from torch import Tensor
 
 from ..kernels.codegen.contract import Source
 from ..kernels.common.signature import plain
-from ..kernels.launch_plan import Buffer, Constants, Descriptor, Given, Number, Stride, Unspecialised, View, WholeCall
+from ..kernels.launch_plan import (
+    Buffer,
+    Constants,
+    Descriptor,
+    Given,
+    Number,
+    PlainDescriptor,
+    Stride,
+    Unspecialised,
+    View,
+    WholeCall,
+)
 
 WHOLE_CALL = "call"
 _ARBITRARY = 3  # neither one nor a multiple of 16
@@ -35,6 +46,10 @@ def value_of(binding: Any, named: Mapping[str, Any], to_build: bool = False) -> 
             return _ARBITRARY if to_build else value_of(binding.value, named)
         case WholeCall():
             return named[WHOLE_CALL]
+        case PlainDescriptor(tensor=tensor, block=block):
+            from triton.tools.tensor_descriptor import TensorDescriptor
+
+            return TensorDescriptor(value_of(tensor, named), [*tensor.shape], [*tensor.strides], [*block])
         case Descriptor():
             from ..kernels.hopper.primitives.descriptors import described
 

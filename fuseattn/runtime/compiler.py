@@ -91,4 +91,6 @@ def _assumed_of(arg: Any) -> Hashable:
         return arg == 1, arg % 16 == 0, -(2**31) <= arg < 2**31
     if isinstance(arg, Tensor):
         return arg.dtype, arg.data_ptr() % 16 == 0
-    return (arg.base.dtype, arg.layout, *arg.block_shape) if hasattr(arg, "block_shape") else type(arg).__name__
+    if hasattr(arg, "block_shape"):  # a descriptor, which has a layout only in Gluon
+        return arg.base.dtype, getattr(arg, "layout", None), *arg.block_shape
+    return type(arg).__name__

@@ -11,6 +11,7 @@ from ..cost.decisions import may_gain_from_decode, regardless_of_batch
 from ..cost.gpus import Gpu, Tpu
 from ..cost.problem import Problem
 from ..ir.policy import VARIANTS
+from ..kernels.blackwell.family import BLACKWELL
 from ..kernels.family import Family, Plan
 from ..kernels.hopper.backward.family import HOPPER_BACKWARD
 from ..kernels.hopper.forward.family import HOPPER
@@ -26,6 +27,7 @@ from ..kernels.portable.wide.family import WIDE, WIDE_BACKWARD
 FAMILIES: tuple[Family[Any], ...] = (
     HOPPER,
     FP8,
+    BLACKWELL,
     PORTABLE,
     WIDE,
     DECODE,
@@ -55,15 +57,15 @@ def ranked(problem: Problem, gpu: Gpu, variant: str | None = None, select: Selec
     allowed = (variant,) if variant else VARIANTS
     likely = _fitting(problem, gpu, allowed if variant or may_gain_from_decode(problem, gpu) else ("prefill",))
     likely = likely or _fitting(problem, gpu, allowed)  # only decode computes the operands of a wide head
-    return (select and (select(likely) or select(_fitting(problem, gpu, allowed)))) or likely
+    return (select and (select(likely) or select(_fitting(problem, gpu, allowed, may_stand_in=True)))) or likely
 
 
 @functools.lru_cache(maxsize=1024)
-def _fitting(problem: Problem, gpu: Gpu, variants: tuple[str, ...]) -> tuple[Plan, ...]:
+def _fitting(problem: Problem, gpu: Gpu, variants: tuple[str, ...], may_stand_in: bool = False) -> tuple[Plan, ...]:
     plans = (
         Plan(family, config, family.estimate(config, problem, gpu))
         for family in (TPU_FAMILIES if isinstance(gpu, Tpu) else FAMILIES)
-        if family.variant in variants
+        if family.variant in variants and (may_stand_in or gpu.capability not in family.stand_ins)
         for config in family.candidates(problem, gpu)
     )
     return tuple(sorted(plans, key=lambda plan: (plan.family.is_last_resort, plan.estimate.seconds)))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fuseattn.cost.gpus import GPUS
 from fuseattn.cost.problem import Problem
 from fuseattn.kernels.hopper.forward.config import head_chunks
-from fuseattn.runtime.families import ranked
+from fuseattn.runtime.families import of_families, ranked
 
 H100 = GPUS["H100"]
 PREFILL = Problem(heads=16, group=4, queries=4096, keys=4096, key_size=128, value_size=128, itemsize=2)
@@ -28,7 +28,9 @@ def test_the_ridge():
         (PREFILL, "H100", "hopper"),
         (PREFILL, "H200", "hopper"),
         (PREFILL, "A100", "portable"),
-        (PREFILL, "B200", "portable"),
+        (PREFILL, "B200", "blackwell"),
+        (PREFILL, "RTX 5090", "blackwell"),
+        (replace(PREFILL, tma=False), "B200", "portable"),
         (replace(PREFILL, itemsize=4), "H100", "portable"),
         (replace(PREFILL, tma=False), "H100", "portable"),
         (DECODE, "H100", "decode"),
@@ -44,6 +46,18 @@ def test_decode_packs_a_group_and_splits_only_to_fill_the_gpu(gpu):
     plan = ranked(DECODE, gpu)[0].config
     assert plan.packed == 4 and 1 < plan.splits * DECODE.heads <= 4 * gpu.multiprocessors and plan.splits > 1
     assert ranked(replace(DECODE, heads=2048, keys=2048), gpu)[0].config.splits == 1
+
+
+def test_an_h100_runs_the_blackwell_family_only_if_it_is_forced():
+    assert "blackwell" not in {plan.family.name for plan in ranked(PREFILL, H100)}
+    assert {plan.family.name for plan in ranked(PREFILL, H100, select=of_families(["blackwell"]))} == {"blackwell"}
+
+
+def test_the_cubic_is_for_gpus_that_their_exponentials_bind():
+    problem, b200 = replace(PREFILL, key_size=64, value_size=64, has_headroom=True), GPUS["B200"]
+    assert (best := ranked(problem, b200)[0].config).lazy and best.polynomial
+    assert not ranked(problem, replace(b200, capability=(10, 3)))[0].config.polynomial
+    assert not ranked(replace(problem, score_operations=2), b200)[0].config.lazy
 
 
 def test_predictions_respect_the_roofline():

@@ -98,13 +98,31 @@ def test_rotary_queries_and_a_gate_are_loaded_in_wide_pieces():
     assert_fenced(kernel)
 
 
+@pytest.mark.parametrize(
+    "gpu, form, size, lazy",
+    [("B200", "causal", 128, True), ("B200", "bias", 64, False), ("RTX 5090", "causal", 128, False)],
+)
+def test_blackwell_fits_and_uses_what_the_chip_has(gpu, form, size, lazy):
+    with forcing(of("blackwell", lambda config: config.lazy == lazy), polynomial=True) as plans:
+        kernel = compiled(form, gpu, 2048, 2048, size)[-1]
+    text, metadata, has_tensor_memory = kernel.asm["ptx"], kernel.metadata, gpu == "B200"
+    assert kernel.name == "fuseattn_blackwell_prefill" and "cp.async.bulk.tensor" in text
+    assert ("tcgen05.mma" in text, "setmaxnreg" in text, "mma.sync" not in text) == (has_tensor_memory,) * 3
+    assert bool(metadata.tmem_size) == has_tensor_memory and metadata.tmem_size <= 512
+    assert metadata.shared <= GPUS[gpu].shared_bytes and cross.spilled_bytes(kernel) <= 8
+    # A thread has half a row of each tile. Masked tiles take no cubic, and a lazy kernel has two exact steps more.
+    decays = text.count("ex2.approx") - (1.75 + 2 * lazy) * plans[0].config.keys / 2
+    assert 0 < decays <= 4
+
+
 @pytest.mark.parametrize("gpu", ["A100", "L4", "B200"])
 @pytest.mark.parametrize(
     "queries, size, dtype",
     [(2048, 128, torch.float16), (2048, 256, torch.bfloat16), (2048, 64, torch.float32), (1, 256, torch.float16)],
 )
 def test_portable_kernels_fit_shared_memory(gpu, queries, size, dtype):
-    kernels = compiled("causal", gpu, queries, 2048, size, dtype=dtype)
+    with forcing(lambda plan: plan.family.name != "blackwell"):
+        kernels = compiled("causal", gpu, queries, 2048, size, dtype=dtype)
     assert [kernel.name for kernel in kernels] == (
         ["fuseattn_decode", "fuseattn_merge"] if queries == 1 else ["fuseattn_prefill"]
     )

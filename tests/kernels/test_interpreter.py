@@ -14,6 +14,7 @@ pytest.importorskip("triton")
         ("test_forward.py", ""),
         ("test_backward.py", ""),
         ("test_conformance.py", "not hopper"),
+        ("test_blackwell.py", ""),
         ("test_arithmetic.py", ""),
         ("test_gradient_accuracy.py", ""),
         ("test_float32.py", ""),

@@ -102,7 +102,8 @@ def as_triton_passes(value):
     return [value] if isinstance(value, int) and value != 1 else []
 
 
-def test_the_driver_gets_what_triton_would_give_it(driver, monkeypatch):
+@pytest.mark.parametrize("family", ["hopper", "blackwell"])
+def test_the_driver_gets_what_triton_would_give_it(family, driver, monkeypatch):
     def noting(plan, example, compiler):
         buffers = {buffer: torch.empty(buffer.shape, dtype=buffer.dtype) for buffer in plan.lifetimes}
         named = example.bindings() | {buffer.name: tensor for buffer, tensor in buffers.items()}
@@ -120,8 +121,11 @@ def test_the_driver_gets_what_triton_would_give_it(driver, monkeypatch):
     monkeypatch.setattr(dispatch, "executable", noting)
     q, k, v = qkv(1024, heads=16, size=64, dtype=torch.float16)
     program, extras = FORMS["bias"](q, k)
-    gradients(torch.compile(lambda *args: program(*args, *extras), backend=Recording()), (q, k, v))
-    assert driver.launches == expected and len(expected) >= 5 and len(described) >= 10
+    compiled = torch.compile(lambda *args: program(*args, *extras), backend=Recording())
+    with forcing(of(family)):
+        gradients(compiled, (q, k, v)) if family == "hopper" else compiled(q, k, v)
+    assert driver.launches == expected and f"fuseattn_{family}_prefill" in [launch.name for launch in expected]
+    assert len(described) >= (10 if family == "hopper" else 2)
 
 
 def test_a_shortcut_follows_new_tensors_and_a_growing_cache(driver):

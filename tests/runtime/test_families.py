@@ -58,7 +58,9 @@ def test_the_environment_forces_a_family_and_a_report_needs_no_triton():
 
 
 def test_an_unknown_family():
-    with pytest.raises(ValueError, match="unknown kernel family 'hoper'; the families are hopper, fp8, portable"):
+    with pytest.raises(
+        ValueError, match="unknown kernel family 'hoper'; the families are hopper, fp8, blackwell, portable"
+    ):
         of_families(["hoper"])
 
 

@@ -19,6 +19,8 @@ PLANS = {
     "staged": of("hopper", lambda config: config.staged_stages > 0),
     "gathering": of("hopper", lambda config: config.loader != "tma"),
     "fp8": of("fp8"),
+    "blackwell": of("blackwell", lambda config: not config.lazy),
+    "lazy_blackwell": of("blackwell", lambda config: config.lazy),
     "portable": of("portable"),
     "wide": of("wide"),
     "decode": of("decode", lambda config: config.splits == 1 and not config.stream_k),
@@ -193,6 +195,22 @@ GROUPS = {
         lengths=_ROWS_OF_16_BYTES,
         layout=_ALIGNED,
     ),
+    "blackwell": [
+        *_crossed(
+            Case("blackwell", "", heads=(2, 16, 8)),
+            **_ANY,
+            form=("causal", "padded_with_lowest", "documents", "softcap", "sink_and_logsumexp", "rotary"),
+            sizes=[*_alike(64, 128, 256), (192, 128), (40, 24)],
+        ),
+        # Rising scores, and then huge rows, make a lazy walk start again.
+        *_crossed(
+            Case("lazy_blackwell", "", heads=(2, 16, 8)),
+            **_ANY | {"dtype": (BF16,), "data": (*_SCORES, "huge")},
+            form=("dense", "causal", "window"),
+            sizes=_alike(64, 128, 80),
+        ),
+        Case("blackwell", "bias", (2, 16, 8), sizes=(64, 64), backward="portable", data="sink"),
+    ],
     "portable": _crossed(
         Case("portable", "", heads=(2, 16, 8)),
         **_ANY | {"dtype": (*_HALVES, F32)},

@@ -17,8 +17,7 @@ States i over disjoint sets of keys, as split-K, stream-K and the latent kernel 
 The maximum and the sum stay apart, since beside a mask of `finfo.min` a log-sum-exp would round the sum away.
 
 The attention is `weighted / row_sum`. Any other `row_max` than the true one gives the same quotient, as long as nothing
-overflows. The Hopper prefill kernels make use of that, and spread a step over their pipeline, so they call its parts
-`weigh`, `weights_below` and `decay_between`.
+overflows. The Hopper and Blackwell prefill kernels make use of that, so they call a step's parts themselves.
 
 A site with no softmax gives P itself. Its maximum stays at zero and its decay at one, and the compiler removes both.
 """
@@ -53,8 +52,8 @@ def decay_between(old_max: tl.tensor, new_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weights_below(scores: tl.tensor, row_max: tl.tensor, site: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
-    """P = exp(scores * scale - row_max), in one multiply-add and one exp2 where the operands' precision allows."""
+def exponents_below(scores: tl.tensor, row_max: tl.tensor, site: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    """log2(P), in one multiply-add where the operands' precision allows."""
     scale: tl.constexpr = site.masked_scale if MASKED else site.unmasked_scale
     if scale is not None:
         exponents = scores * (scale * LOG2_E) - tl.maximum(row_max * LOG2_E, LOWEST)[:, None]
@@ -65,15 +64,26 @@ def weights_below(scores: tl.tensor, row_max: tl.tensor, site: tl.constexpr, MAS
         exponents = tl.fma(scores, to_base_2[:, None], -(row_max * to_base_2)[:, None])
     else:
         exponents = (scores - row_max[:, None]) * LOG2_E
-    return powers_of_two(exponents)
+    return exponents
+
+
+@triton.jit
+def weights_below(scores: tl.tensor, row_max: tl.tensor, site: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    """P = exp(scores * scale - row_max)"""
+    return powers_of_two(exponents_below(scores, row_max, site, MASKED))
+
+
+@triton.jit
+def maximum_with(scores: tl.tensor, row_max: tl.tensor, site: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    scale: tl.constexpr = site.masked_scale if MASKED else site.unmasked_scale
+    return tl.maximum(row_max, tl.max(scores, 1) if scale is None else tl.max(scores, 1) * scale)
 
 
 @triton.jit
 def weigh(scores: tl.tensor, row_max: tl.tensor, site: tl.constexpr, MASKED: tl.constexpr) -> tl.tuple:
     """Returns P, the decay and the new maximum."""
-    scale: tl.constexpr = site.masked_scale if MASKED else site.unmasked_scale
     if site.has_softmax:
-        new_max = tl.maximum(row_max, tl.max(scores, 1) if scale is None else tl.max(scores, 1) * scale)
+        new_max = maximum_with(scores, row_max, site, MASKED)
         weights, decay = weights_below(scores, new_max, site, MASKED), decay_between(row_max, new_max)
     else:
         new_max = tl.where(True, 0.0, row_max)  # zeros in its layout, which Triton and Gluon would spell differently

@@ -16,10 +16,11 @@ from ...backward.call import Backward
 from ...backward.learned_plan import learned_gradients
 from ...backward.plan import BackwardPass, begin, prepare_rows, sum_splits, target_of
 from ...codegen.gradient_source import gradient_source
+from ...common.tma_plan import descriptor, fetchable
 from ...launch_plan import Buffer, Constants, Descriptor, LaunchPlan, TensorRef
 from ...plan_builder import view
 from ...portable.backward.plan import query_gradient
-from ..primitives.tma_plan import WARPGROUP_ROWS, batch_shares_a_matrix, descriptor, fetchable, staged_descriptor
+from ..primitives.tma_plan import WARPGROUP_ROWS, batch_shares_a_matrix, staged_descriptor
 from .arguments import Order, QueryShape, Tiles
 from .config import HopperBackwardConfig, hopper_widths
 

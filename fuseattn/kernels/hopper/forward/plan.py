@@ -16,13 +16,13 @@ from ....ir.expr import TRUE, Expr, find
 from ...call import Call
 from ...codegen.source import site_source
 from ...common.site_plan import given_schedule, key_walk, site_arguments
+from ...common.tma_plan import fetchable
 from ...launch_plan import Constants, Descriptor, LaunchPlan, TensorRef
 from ...plan_builder import PlanBuilder
 from ..primitives.tma_plan import (
     WARPGROUP_ROWS,
     batch_shares_a_matrix,
     chunk_descriptors,
-    fetchable,
     staged_descriptor,
 )
 from .arguments import Order, ScaleSizes, Tiles

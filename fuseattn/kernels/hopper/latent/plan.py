@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from ....cost.gpus import Gpu
 from ...call import Call
+from ...common.tma_plan import descriptor, fetchable
 from ...launch_plan import LaunchPlan
 from ...plan_builder import PlanBuilder
 from ...portable.decode.plan import split_keys
 from ...portable.prefill.plan import tiles_of
-from ..primitives.tma_plan import descriptor, fetchable
 from .config import LatentConfig, latent_widths
 
 

@@ -1,0 +1,41 @@
+"""The Blackwell prefill family: 16-bit operands by TMA, from sm_100 on. An H100 runs it where it is forced."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from ...cost.gpus import Gpu
+from ...cost.limits import fits_schedule, fits_shared_memory
+from ...cost.problem import Problem
+from ...cost.roofline import Estimate, roofline
+from ..family import Family
+from .config import ROWS, TENSOR_MEMORY_COLUMNS, BlackwellConfig, has_tensor_memory
+from .cost import execution
+from .plan import launch_plan
+
+
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[BlackwellConfig]:
+    is_fetched = problem.tma and not (problem.on_keys or problem.on_values or problem.latent)
+    if gpu.capability < (9, 0) or problem.itemsize != 2 or problem.is_wide or not is_fetched:
+        return
+    # A bias may rise without limit along the keys, and padding may hide whole rows. Their walks would be made twice.
+    is_only_scaled = problem.score_operations <= 1 and not (problem.score_loads or problem.key_loads)
+    may_be_lazy = problem.has_headroom and is_only_scaled and not problem.exact_softmax
+    for keys, lazy, polynomial in itertools.product((128, 64), {False, may_be_lazy}, {False, problem.has_softmax}):
+        config = BlackwellConfig(keys, 2, lazy, polynomial, specialised=has_tensor_memory(gpu))
+        if _fits(config, problem, gpu):
+            yield config
+
+
+def _fits(config: BlackwellConfig, problem: Problem, gpu: Gpu) -> bool:
+    if config.tensor_memory_columns(problem) > TENSOR_MEMORY_COLUMNS:
+        return False
+    return fits_shared_memory(config.shared_bytes(problem, gpu), gpu) and fits_schedule(problem, ROWS, config.keys)
+
+
+def estimate(config: BlackwellConfig, problem: Problem, gpu: Gpu) -> Estimate:
+    return roofline(execution(config, problem, gpu), problem, gpu)
+
+
+BLACKWELL = Family("blackwell", "prefill", candidates, estimate, launch_plan, stand_ins=((9, 0),))

@@ -1,0 +1,56 @@
+"""The launch plan of the Blackwell kernel."""
+
+from __future__ import annotations
+
+import math
+
+from ...cost.gpus import Gpu
+from ...cost.problem import ceil_div, power_of_two
+from ..call import Call
+from ..codegen.source import site_source
+from ..common.signature import Grid
+from ..common.site_plan import given_schedule, key_walk, site_arguments
+from ..common.tma_plan import descriptor, fetchable
+from ..launch_plan import Constants, LaunchPlan, PlainDescriptor
+from ..plan_builder import PlanBuilder
+from ..portable.prefill.plan import copy_result
+from .arguments import Tiles
+from .config import ROWS, WARPS, BlackwellConfig
+
+
+def launch_plan(config: BlackwellConfig, call: Call, gpu: Gpu) -> LaunchPlan:
+    plan, tiles = PlanBuilder(call.bindings()), _tiles(config, call)
+    site = site_arguments(plan, call, tiles.needs_bounds_check)
+    k, v = fetchable(plan, "k"), fetchable(plan, "v")
+    _, heads, groups, queries, _ = call.q.shape
+    plan.launch(
+        f"{__package__}.kernel:fuseattn_blackwell_prefill",
+        math.prod(call.q.shape[:3]) * ceil_div(queries, ROWS),
+        plan.operand("q"),
+        descriptor(k, config.keys, tiles.key_width, PlainDescriptor),
+        descriptor(v, config.keys, tiles.value_width, PlainDescriptor),
+        *map(plan.operand, ("out", "row_out")),
+        Grid(heads, groups, ceil_div(queries, ROWS)),
+        site.captured,
+        given_schedule(plan),
+        site_source(call.spec, site.setting),
+        Constants(tiles),
+        num_warps=WARPS,
+        num_stages=config.stages,
+    )
+    copy_result(plan)
+    return plan.finish()
+
+
+def _tiles(config: BlackwellConfig, call: Call) -> Tiles:
+    key_size, value_size = call.k.shape[4], call.v.shape[4]
+    return Tiles(
+        **key_walk(call, ROWS, config.keys)._asdict(),
+        key_size=key_size,
+        key_width=power_of_two(key_size),
+        value_size=value_size,
+        value_width=power_of_two(value_size),
+        lazy=config.lazy,
+        polynomial=config.polynomial,
+        specialised=config.specialised,
+    )
