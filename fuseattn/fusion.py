@@ -82,6 +82,7 @@ def fuse(
     batch_invariant: bool = False,
     fp8_prefill: bool = False,
     exclude: str | Sequence[str] = (),
+    calibrate: bool = True,
 ) -> tuple[fx.GraphModule, Report]:
     """Returns a copy of the module with its attention fused, and the report. The copy shares the parameters.
 
@@ -93,7 +94,7 @@ def fuse(
             f"fuse takes a torch.fx.GraphModule, not {type(graph_module).__name__}; "
             "get one from torch.export.export(model, args).module()"
         )
-    options = Options(variant, strict, take_over_sdpa, batch_invariant, fp8_prefill, exclude)
+    options = Options(variant, strict, take_over_sdpa, batch_invariant, fp8_prefill, exclude, calibrate=calibrate)
     fused, findings = fused_copy(graph_module, example_inputs, options, _at_hand())
     return fused, Report([finding.site for finding in findings])
 

@@ -20,6 +20,7 @@ class Options:
     fp8_prefill: bool = False  # whether prefill may round to FP8 where that is faster
     exclude: str | Sequence[str] = ()  # names of modules, or patterns, whose attention is left alone
     link_bandwidth: float = 450e9  # between ranks that share a sequence, in bytes a second each way: an H100's NVLink
+    calibrate: bool = True  # whether a site's first call checks and times the kernels, on a GPU that is not measured
     # The backend sets these:
     autotune: bool = False  # whether to time the best plans, as Inductor's max_autotune asks
     is_for_inductor: bool = False  # if so, on a device with no kernels of ours, Inductor keeps all that it does well
@@ -27,7 +28,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.variant is not None and self.variant not in VARIANTS:
             raise ValueError(f"unknown variant {self.variant!r}; the variants are {' and '.join(map(repr, VARIANTS))}")
-        for name in ("strict", "take_over_sdpa", "batch_invariant", "fp8_prefill"):
+        for name in ("strict", "take_over_sdpa", "batch_invariant", "fp8_prefill", "calibrate"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"the option {name!r} takes True or False, not {value!r}")
         if not (isinstance(self.exclude, Collection) and all(isinstance(name, str) for name in self.exclude)):

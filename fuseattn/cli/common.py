@@ -17,7 +17,9 @@ from ..kernels.devices import gpu_of
 from ..options import BACKEND_DEFAULTS, Options
 from ..report.copies import private_copies
 from ..report.findings import Finding
+from ..report.planned import with_winners
 from ..report.sites import RUNS_AS, headline
+from ..runtime.calibration import TORCH
 from ..torch_private import pytree
 from . import training
 from .failures import blaming
@@ -87,4 +89,7 @@ def run_summary(findings: Sequence[Finding]) -> list[Text]:
     lines = [f"Ran on {device}.", headline([finding.site for finding in findings])]
     if left := sum(finding.site.runs_as == "sdpa" for finding in findings):
         lines.append(f"That is the plan for a GPU. Here, {left} of them ran as {RUNS_AS['sdpa']}.")
+    ran = [with_winners(finding.site, finding.fusion) for finding in findings if finding.fusion]
+    if lost := sum(TORCH in (site.winner, site.backward_winner) for site in ran):
+        lines.append(f"At {lost} of them, torch's own kernel was faster in at least one pass, and ran instead.")
     return [*map(text, lines)]

@@ -18,7 +18,7 @@ from ..report import listings, prologues
 from ..report.details import roofline_seconds, score_count, tiling_of
 from ..report.findings import Finding
 from ..report.formulas import formula
-from ..report.sites import NO_ATTENTION, Site, absorbed_text, headline, sums
+from ..report.sites import NO_ATTENTION, Site, absorbed_text, headline, sums, winners_text
 from ..report.tile_map import Tile, skipped_share
 from ..report.training import learned_tensors
 from ..report.words import WIDTH, counted, in_bytes, in_flops, in_percent, in_seconds, rounded
@@ -110,6 +110,7 @@ def _fused_facts(row: Row, fusion: Fusion, whole_formulas: bool) -> _Facts:
         "Absorbed": absorbed_text(site.absorbed, row.mean("absorbed_bytes")) if site.absorbed else "nothing",
         "Variant": f"{site.variant}: {site.variant_reason}",
         "Kernel": fusion.estimate.summary,
+        "Calibrated": winners_text(site),
         "Tiles": skipped,
         "Matrix": _score_matrix(fusion),
     }

@@ -25,6 +25,11 @@ class Gpu:
         return self.half_flops / self.bandwidth
 
     @property
+    def is_measured(self) -> bool:
+        """Whether the kernels have run on it, and the cost model has been held against their times."""
+        return self.name in ("H100", "H200")
+
+    @property
     def exponentials(self) -> float:
         """A second. A multiprocessor's special-function units give 16 a clock, or 32 on sm_103."""
         return self._clocks * (32 if self.capability == (10, 3) else 16)

@@ -127,7 +127,8 @@ def split_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Options
     patches = inductor_mode_options(mode) if mode else {}
     patches = {**patches, **(validate_inductor_options(options) if options else {})}
     tunes, repeats = (patches.get(name, inductor_setting(name)) for name in ("max_autotune", "deterministic"))
-    return replace(ours, autotune=bool(tunes and not repeats), is_for_inductor=True), patches
+    ours = replace(ours, autotune=bool(tunes and not repeats), calibrate=ours.calibrate and not repeats)
+    return replace(ours, is_for_inductor=True), patches
 
 
 backend = Backend()

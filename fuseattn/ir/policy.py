@@ -16,6 +16,7 @@ class Policy:
     batch_invariant: bool = False  # whether a sequence's result must not depend on the rest of its batch
     dynamic_kv_len: bool = False  # whether the number of keys changes from call to call, as a dynamic cache's does
     fp8: bool = False  # whether prefill may round the operands and the weights to FP8
+    uncalibrated: bool = False  # whether to trust the cost model even on a GPU that it was not fitted to
 
     def __post_init__(self) -> None:
         if self.variant not in (None, *VARIANTS):

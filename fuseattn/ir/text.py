@@ -20,7 +20,7 @@ from .text_versions import current_statements, versioned
 
 _NAMED = {leaf.op: leaf for leaf in (SCORE, ROW_MAX, ROW_SUM, WEIGHTED)} | {"True": const(True), "False": const(False)}
 _SPEC_FLAGS = ("any_shift", "latent", "tf32", "residual", "passes_tangents")
-_POLICY_FLAGS = ("autotune", "batch_invariant", "dynamic_kv_len", "fp8")
+_POLICY_FLAGS = ("autotune", "batch_invariant", "dynamic_kv_len", "fp8", "uncalibrated")
 _EXPRESSIONS = ("q", "k", "v", "dropout_mask")
 _FIELDS = ("score", "output", "dtype", "layout", "row_outputs", *_EXPRESSIONS, *_SPEC_FLAGS, "variant", *_POLICY_FLAGS)
 

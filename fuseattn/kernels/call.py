@@ -98,7 +98,7 @@ class Call:
         return {**operands, "schedule": schedule, "keys": self.k.shape[3], **_captured_bindings(self.captured)}
 
     def cache_key(self) -> Hashable:
-        settings = self.spec, self.policy, self.device, self.precision, self.autotunes
+        settings = self.spec, self.policy, self.device, self.precision, torch.are_deterministic_algorithms_enabled()
         tensors = (self.q, self.k, self.v, *self.captured.tensors)
         tile = self.schedule and (self.schedule.rows, self.schedule.keys)
         if self.dynamic_kv_len:

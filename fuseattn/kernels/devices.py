@@ -31,10 +31,14 @@ def kernels_are_allowed() -> bool:
     return _kernels_allowed.get()
 
 
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
 @functools.cache
 def runs_kernels(device: torch.device) -> bool:
     """Whether tensors on this device go to Triton. Others go to `reference/`."""
-    if importlib.util.find_spec("triton") is None:
+    if not has_triton():
         return False
     if device.type == "cuda":
         return torch.version.hip is None and gpu_of(device).capability >= (8, 0)

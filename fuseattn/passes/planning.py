@@ -12,6 +12,7 @@ from ..cost.describe import describe
 from ..cost.gpus import KIB, Gpu
 from ..cost.problem import Problem
 from ..cost.roofline import Estimate
+from ..ir.analysis.affine import suits_sdpa_on_a_gpu
 from ..ir.analysis.masks import find_mask
 from ..ir.analysis.tiles import key_ranges
 from ..ir.dtypes import DType
@@ -74,12 +75,23 @@ class Planner:
         may_step = varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
         dynamic_kv_len = may_step and not (problem.is_wide and self.hardware.fastest(problem, gpu, "decode") is None)
         is_rounded = has_kernels and attention.trains and attention.spec.dtype.is_half and attention.spec.has_softmax
+        policy = Policy(
+            variant=self.options.variant,
+            autotune=self.options.autotune,
+            batch_invariant=invariant,
+            dynamic_kv_len=dynamic_kv_len,
+            fp8=problem.fp8,
+            uncalibrated=not self.options.calibrate,
+        )
+        # torch's kernel, which keeps no residual, may win such a site.
+        is_contested = self.options.calibrate and not gpu.is_measured and suits_sdpa_on_a_gpu(attention.spec, policy)
+        may_keep_residual = is_rounded and is_whole and not is_contested
         choice = Choice(
-            Policy(self.options.variant, self.options.autotune, invariant, dynamic_kv_len, problem.fp8),
+            policy,
             tile if scans else None,
             float(self.options.link_bandwidth),
             tf32=self.allows_tf32 and torch.float32 in attention.dtypes,
-            residual=is_rounded and is_whole and pays_to_keep_residual(problem, estimate.seconds, gpu),
+            residual=may_keep_residual and pays_to_keep_residual(problem, estimate.seconds, gpu),
             readout_tile=_DIVISIBLE_TILE if may_be_long and has_kernels and problem.queries > FEW_QUERIES else None,
         )
         return choice, estimate, problem

@@ -13,7 +13,7 @@ from ..passes.findings import Fusion
 from ..runtime import dispatch
 from .findings import Finding
 from .formulas import formula
-from .planned import Planned, planned
+from .planned import Planned, planned, with_winners
 from .sites import Site
 from .tile_map import Tiling, skipped_share
 from .training import with_backward
@@ -27,7 +27,7 @@ def detailed(finding: Finding) -> Finding:
         runs = planned(fusion)
         estimate = runs.plan.family.estimate(runs.plan.config, fusion.problem, fusion.gpu)  # at the example's length
         fusion = replace(fusion, estimate=replace(estimate, summary=f"{runs.plan.family.name}, {estimate.summary}"))
-        finding = Finding(_with_details(finding.site, fusion, runs), fusion)
+        finding = Finding(with_winners(_with_details(finding.site, fusion, runs), fusion), fusion)
         return replace(finding, site=with_backward(finding.site, fusion)) if fusion.attention.trains else finding
     except Exception as error:
         warn_of_fallback("a fused site is reported without its details", error)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..ir.analysis.affine import affine_form, suits_sdpa_on_a_gpu
 from ..ir.training import core
-from ..kernels.reference.fused import may_take
 from ..passes.findings import Fusion
 from ..runtime import dispatch
 
@@ -19,6 +19,9 @@ def runs_as(fusion: Fusion) -> str | None:
         return "sdpa" if attention.spec.has_softmax else "as_written"
     sizes = {fusion.problem.summed_size, fusion.problem.value_size}
     is_alike = len(sizes) == len(set(attention.dtypes)) == 1
-    spec = core(attention.spec) if attention.trains else attention.spec
-    takes = is_alike and may_take(spec, fusion.choice.policy, attention.device)
-    return "torch_kernel" if takes else "blocks"
+    spec, policy = core(attention.spec) if attention.trains else attention.spec, fusion.choice.policy
+    on_a_cpu = attention.device.type == "cpu" and is_alike and affine_form(spec, policy)
+    on_a_gpu = (
+        attention.device.type == "cuda" and is_alike and not attention.trains and suits_sdpa_on_a_gpu(spec, policy)
+    )
+    return "torch_kernel" if on_a_cpu or on_a_gpu else "blocks"

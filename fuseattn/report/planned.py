@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,7 @@ from ..ops.core import empty_gradient
 from ..passes.findings import Fusion
 from ..runtime import dispatch
 from ..torch_private.operators import outside_modes
+from .sites import Site
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,23 @@ def planned(fusion: Fusion) -> Planned:
 
 
 def backward_estimate(fusion: Fusion) -> Estimate:
-    """For the gradients of Q, K and V."""
     with outside_modes():
-        call = replace(_call(fusion), schedule=None)
-        d_q, d_k, d_v = map(empty_gradient, (call.q, call.k, call.v))
-        backward = Backward(call, call.out.to(call.v.dtype), None, d_q, d_k, d_v, {})
-        return dispatch.current().plan_of(backward, fusion.gpu).estimate
+        return dispatch.current().plan_of(_backward(fusion), fusion.gpu).estimate
+
+
+def with_winners(site: Site, fusion: Fusion) -> Site:
+    """As they stand now, which may be after the site's first call."""
+    winner_of = functools.partial(dispatch.current().winner_of, gpu=fusion.gpu)
+    with outside_modes():
+        backward_winner = winner_of(_backward(fusion)) if fusion.attention.trains else None
+        return replace(site, winner=winner_of(_call(fusion)), backward_winner=backward_winner)
+
+
+def _backward(fusion: Fusion) -> Backward:
+    """For the gradients of Q, K and V."""
+    call = replace(_call(fusion), schedule=None)
+    d_q, d_k, d_v = map(empty_gradient, (call.q, call.k, call.v))
+    return Backward(call, call.out.to(call.v.dtype), None, d_q, d_k, d_v, {})
 
 
 def _call(fusion: Fusion) -> Call:

@@ -65,12 +65,16 @@ class Site:
     saved_bytes_after: int | None = None
     # On its tensors' own device: "kernels", or a key of `RUNS_AS`, and then all else describes an H100. None on meta.
     runs_as: str | None = None
+    # The kernel family that calibration chose, or "torch" for torch's own kernel. None until it has run.
+    winner: str | None = None
+    backward_winner: str | None = None
 
     def __str__(self) -> str:
         place = " at ".join(filter(None, (self.module, self.source)))
         if self.fused:
             outcome = f"fused as {self.variant}, HBM traffic {_traffic(self.hbm_bytes_before, self.hbm_bytes_after)}"
             outcome += f" on a GPU; this device runs {RUNS_AS[self.runs_as]}" if self.runs_as in RUNS_AS else ""
+            outcome += f"; {winners}" if (winners := winners_text(self)) else ""
         else:
             outcome = f"declined: {self.reason}" + (f" (hint: {self.hint})" if self.hint else "")
         return printable(f"{place}: {outcome}" if place else outcome)
@@ -116,6 +120,12 @@ def absorbed_text(names: Sequence[str], count: float) -> str:
     return f"{tallied(names)} ({in_bytes(count)} of eager's traffic)"
 
 
+def winners_text(site: Site) -> str | None:
+    passes = {"forward": site.winner, "backward": site.backward_winner}
+    kernels = {way: "torch's own" if name == "torch" else f"the {name}" for way, name in passes.items() if name}
+    return "; ".join(f"the {way} pass runs {which} kernel" for way, which in kernels.items()) or None
+
+
 def _entry(sites: list[Site]) -> list[str]:
     site = sites[0]
     details = [] if site.source is None else [f"at {PurePath(site.source).name}"]
@@ -124,6 +134,8 @@ def _entry(sites: list[Site]) -> list[str]:
         details.append(f"fused as {site.variant}: {_traffic(before, after)}")
         if site.runs_as in RUNS_AS:
             details.append(f"that is the plan for a GPU; this device runs {RUNS_AS[site.runs_as]}")
+        if winners := winners_text(site):
+            details.append(f"calibrated: {winners}")
         if site.absorbed:
             details.append(f"absorbed: {absorbed_text(site.absorbed, sum(s.absorbed_bytes for s in sites))}")
         details += [f"dropout: {site.dropout:.3g}"] if site.dropout else []

@@ -25,7 +25,7 @@ from ..kernels.portable.matrix.plan import matrix_plan
 from ..kernels.portable.tangent.plan import tangent_plan
 from ..kernels.problems import problem_of
 from ..kernels.reference import backward, forward, schedule, tangent
-from . import autotune, families, widening
+from . import autotune, calibration, families, timings, widening
 from .compiler import Compiler
 from .executor import Launch, executable
 
@@ -86,10 +86,16 @@ class Dispatcher:
         return families.ranked(problem, gpu, variant, self.select)
 
     def plan_of(self, call: Call | Backward, gpu: Gpu) -> Plan:
-        """What the call runs, unless that is tuned or fails to build. Its tensors may be on the meta device."""
+        """What the call runs, unless that is timed or fails to build. Its tensors may be on the meta device."""
         if not (plans := self.ranked(problem_of(call), gpu, call.variant)):
             raise ValueError(_nothing_fits(call, gpu))
         return plans[0]
+
+    def winner_of(self, call: Call | Backward, gpu: Gpu) -> str | None:
+        """What calibration has chosen for such calls, if any has run. The tensors may be on the meta device."""
+        if self.select or not calibration.applies(call, gpu) or not devices.has_triton():
+            return None
+        return calibration.winner(call, problem_of(call), gpu)
 
     def _run_first(self, call: AnyCall) -> Launch:
         failure: tuple[str, Exception] | None = None
@@ -126,12 +132,18 @@ class Dispatcher:
         for wanted, limits in ((problem, gpu), cramped):
             plans, tiles = self.ranked(wanted, limits, call.variant), " with small tiles" * (limits is not gpu)
             while plans:
-                family = plans[0].family.name
-                name = f"the {family} kernel{tiles} for heads of {problem.key_size} in {call.dtype}"
+                family, is_contest = plans[0].family.name, self._calibrates(call, gpu)
+                which = "each family's" if is_contest else f"the {family}"
+                name = f"{which} kernel{tiles} for heads of {problem.key_size} in {call.dtype}"
                 yield _Attempt(name, functools.partial(self._launch_plan, call, plans, wanted, limits))
-                plans = [plan for plan in plans if plan.family.name != family]
+                plans = [plan for plan in plans if plan.family.name != family and not is_contest]
+
+    def _calibrates(self, call: Call | Backward, gpu: Gpu) -> bool:
+        return not self.select and timings.has_clock(call.device) and calibration.applies(call, gpu)
 
     def _launch_plan(self, call: Call | Backward, plans: Sequence[Plan], problem: Problem, gpu: Gpu) -> LaunchPlan:
+        if self._calibrates(call, gpu):
+            return calibration.launch_plan(call, plans, problem, gpu, self.compiler)
         plan = plans[0]
         if isinstance(call, Call) and call.autotunes:
             plan = autotune.best_plan(call, plans, problem, gpu, self.compiler)

@@ -211,7 +211,7 @@ $ report models.py:head --option strict
 error: --option takes NAME=VALUE, not 'strict'
 $ report models.py:head --option varient=decode
 error: unknown option 'varient' (did you mean 'variant'?). fuseattn's options are mode, variant, strict, \
-take_over_sdpa, batch_invariant, fp8_prefill, exclude, link_bandwidth.
+take_over_sdpa, batch_invariant, fp8_prefill, exclude, link_bandwidth, calibrate.
 $ report models.py:head --option variant=fast
 error: unknown variant 'fast'; the variants are 'prefill' and 'decode'
 $ report models.py:head --option strict=yes

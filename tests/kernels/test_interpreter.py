@@ -15,6 +15,7 @@ pytest.importorskip("triton")
         ("test_backward.py", ""),
         ("test_conformance.py", "not hopper"),
         ("test_blackwell.py", ""),
+        ("../runtime/test_calibration.py", ""),
         ("test_arithmetic.py", ""),
         ("test_gradient_accuracy.py", ""),
         ("test_float32.py", ""),

@@ -12,6 +12,7 @@ import fuseattn
 from dispatchers import changed
 from forms import FORMS, attention
 from fuseattn.kernels.reference import backward, forward, fused
+from fuseattn.torch_private import attention as gpu_kernels
 from support import Recording, assert_fuses, assert_like_eager, assert_trains, fused_for_any_length, qkv
 
 LOWEST = torch.finfo(torch.float32).min
@@ -161,6 +162,15 @@ def test_autocast_does_not_reach_into_a_shortcut(the_long_way):
     with torch.autocast("cpu"):
         assert torch.equal(torch.ops.fuseattn.attention(*site)[0], want)
     assert not the_long_way.called
+
+
+@pytest.mark.parametrize("backend", gpu_kernels.WITH_STATISTICS)
+def test_the_gpu_kernels_are_called_as_their_schemas_say(backend, monkeypatch):
+    monkeypatch.setattr(gpu_kernels, "choice", lambda *_: backend)
+    q, k, v = qkv(40, 56, heads=4, kv_heads=2, dtype=torch.float16, device="meta")
+    out, lse = gpu_kernels.forward(q, k, v, False, 0.5)
+    gradients = gpu_kernels.backward(out, q, k, v, out, lse, False, 0.5)
+    assert [x.shape for x in (out, lse, *gradients)] == [q.shape, q.shape[:3], q.shape, k.shape, v.shape]
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from fuseattn.ir.evaluate import Captured
 from fuseattn.ir.text import parse_policy, parse_spec
 from fuseattn.kernels.call import Call
 from fuseattn.kernels.problems import problem_of
-from fuseattn.runtime import autotune
+from fuseattn.runtime import autotune, timings
 from fuseattn.runtime.families import ranked
 from support import Recording, assert_fuses, assert_like_eager, qkv
 
@@ -45,7 +45,7 @@ def tune(monkeypatch):
     backend = assert_fuses(attend, *qkv(1, 50), autotune=True, dynamic=True)
     spec, policy = (parse(backend.calls("attention")[0].args[5]) for parse in (parse_spec, parse_policy))
     assert policy.autotune
-    monkeypatch.setattr(autotune, "_can_time", lambda call: True)
+    monkeypatch.setattr(timings, "has_clock", lambda device: True)
     monkeypatch.setattr(autotune, "executable", lambda launch_plan, *_: launch_plan)
 
     def tune(keys):
@@ -58,7 +58,7 @@ def tune(monkeypatch):
             timed.append(by_launch_plan[launch_plan])
             return 1.0 if timed[-1] == plans[1] else 2.0
 
-        monkeypatch.setattr(autotune, "_milliseconds", clock)
+        monkeypatch.setattr(timings, "seconds", clock)
         return autotune.best_plan(call, plans, problem, GPUS["H100"], None), timed
 
     return tune
@@ -73,7 +73,7 @@ def test_the_winner_is_kept_for_lengths_nearby(tune):
 
 def test_a_damaged_entry_gives_the_cost_models_plan(tune, tmp_path):
     first = tune(60_000)[1][0]
-    (entry,) = tmp_path.rglob("fuseattn-plan.txt")
+    (entry,) = tmp_path.rglob("fuseattn-*.txt")
     entry.write_bytes(b"\xff\x00")
     assert tune(60_000) == (first, [])
 
@@ -96,7 +96,7 @@ def test_a_deterministic_run_is_never_timed_nor_reuses_a_timed_launch(launches, 
 def test_on_a_gpu_with_cuda_graphs(queries, tmp_path):
     args = qkv(queries, 2000, batch=4, heads=16, kv_heads=4, size=64, device="cuda", dtype=torch.bfloat16)
     compiled = torch.compile(attend, backend="fuseattn", mode="max-autotune")
-    with torch.no_grad(), mock.patch.object(autotune, "_milliseconds", wraps=autotune._milliseconds) as clock:
+    with torch.no_grad(), mock.patch.object(timings, "seconds", wraps=timings.seconds) as clock:
         for _ in range(3):
             assert_like_eager(compiled(*args), attend, args)
-    assert 2 <= clock.call_count <= 5 and len(list(tmp_path.rglob("fuseattn-plan.txt"))) == 1
+    assert 2 <= clock.call_count <= 5 and len(list(tmp_path.rglob("fuseattn-*.txt"))) == 1

@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from ..build import apply, negate, where
 from ..dtypes import DType
 from ..expr import SCORE, Expr, const
+from ..policy import Policy
 from ..recursion import recursive
+from ..spec import Spec
+from ..training import is_core, is_plain_mean
+from .shifts import needs_true_max
 
 _LOWEST_REPLACED = -1000.0  # a key whose score is replaced by more than this is not masked, but filled
 _ZERO, _HIDDEN = const(0.0), const(-math.inf)
@@ -38,9 +42,27 @@ class Affine:
         visible = self.bias.args[0] if self.bias.args[1] is _ZERO else negate(self.bias.args[0])
         return visible.op == "le" and [side.op for side in visible.args] == ["key", "query"]
 
+    @property
+    def is_native(self) -> bool:
+        """Whether a kernel needs no bias for it, and every row sees a key."""
+        return self.is_plain or (self.is_causal and self.ceiling == -math.inf)
+
 
 @functools.lru_cache(maxsize=1024)
-def as_affine(score: Expr) -> Affine | None:
+def affine_form(spec: Spec, policy: Policy) -> Affine | None:
+    """That of the score, unless something else of the site is beyond torch's kernels."""
+    if policy.batch_invariant or spec.dropout_mask or spec.residual or spec.latent or needs_true_max(spec):
+        return None
+    return _usable(spec.score)
+
+
+def suits_sdpa_on_a_gpu(spec: Spec, policy: Policy) -> bool:
+    """Given operands that one of its kernels takes."""
+    form = affine_form(spec, policy)
+    return bool(form and form.is_native) and is_plain_mean(spec) and (is_core(spec) or not spec.row_outputs)
+
+
+def _usable(score: Expr) -> Affine | None:
     found = _affine(score)
     return found if found and 0 < found.scale < math.inf and found.ceiling <= _LOWEST_REPLACED else None
 

@@ -51,4 +51,4 @@ class Backward:
         """The gradients' layouts follow from those of the forward call."""
         layouts = map(layout_of, (self.forward.out, self.forward.row_out, self.d_out, self.d_sum))
         wanted = (*(gradient is None for gradient in (self.d_q, self.d_k, self.d_v)), *self.d_tensors)
-        return self.variant, self.forward.cache_key(), wanted, torch.are_deterministic_algorithms_enabled(), *layouts
+        return self.variant, self.forward.cache_key(), wanted, *layouts

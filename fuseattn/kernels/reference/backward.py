@@ -15,7 +15,7 @@ from ...ir.training import row_factor
 from ...ir.weights import as_computed
 from ..backward.call import Backward
 from . import fused
-from .blocks import Block, all_rows, blocks
+from .blocks import Block, Rows, all_rows, blocks
 from .scatter import offset_of, scatter
 
 
@@ -31,10 +31,15 @@ def _by_blocks(call: Backward) -> None:
     totals = Backward(
         call.forward, call.d_out, call.d_sum, d_q, d_k, d_v, {n: _zeros(d) for n, d in call.d_tensors.items()}
     )
-    for block in blocks(call.forward, all_rows(call.forward)):
-        _add_block(totals, block)
+    add_blocks(totals, all_rows(call.forward))
     for gradient, total in zip(call.gradients, totals.gradients, strict=True):
         gradient.copy_(total)
+
+
+def add_blocks(totals: Backward, rows: Rows) -> None:
+    """Adds what these rows give to gradients in float32."""
+    for block in blocks(totals.forward, rows):
+        _add_block(totals, block)
 
 
 def _zeros(gradient: Tensor) -> Tensor:

@@ -128,3 +128,12 @@ def _visible_keys(call: Call, leaves: dict[str, Tensor]) -> slice:
     keep, anchor = (evaluate(x, leaves, call.captured, call.q.device) for x in (mask.keep, mask.anchor or TRUE))
     visible = (keep & (leaves["key"] >= 0)).flatten(0, 3).any(0).nonzero()
     return slice(int(visible[0]), int(visible[-1]) + 1) if len(visible) and anchor.any(-1).all() else slice(0, keys)
+
+
+def with_contiguous_rows(x: Tensor) -> Tensor:
+    """torch's fused kernel takes that for granted, also of its results, whose axes follow the operands' strides."""
+    overlaps = any(
+        size > 1 and 0 < stride < x.shape[-1] for size, stride in zip(x.shape[:-1], x.stride(), strict=False)
+    )
+    is_fit = x.stride(-1) == 1 and x.stride(-2) >= x.shape[-1] and not overlaps
+    return x if is_fit else x.clone(memory_format=torch.contiguous_format)

@@ -6,24 +6,31 @@ import torch
 
 from ...ir.evaluate import evaluate
 from ...ir.reduction import SOFTMAX, WEIGHTED_SUM, KeyBlock
+from ...ir.training import is_core
 from ..call import Call, Matrix
-from . import fused
-from .blocks import all_rows, blocks, store_results
+from . import fused, sdpa
+from .blocks import Rows, all_rows, blocks, store_results
 
 
 def run(call: Call) -> None:
-    spec, reduction = call.spec, SOFTMAX if call.spec.has_softmax else WEIGHTED_SUM
+    if call.device.type == "cuda" and not is_core(call.spec) and sdpa.takes(call):
+        sdpa.forward(call)
+        return
     with torch.autocast(call.device.type, enabled=False):
-        for block in (block for rows in fused.forward(call) for block in blocks(call, rows)):
-            dropout_mask = (
-                None
-                if spec.dropout_mask is None
-                else evaluate(spec.dropout_mask, block.leaves, call.captured, call.device)
-            )
-            state = reduction.partial(KeyBlock(block.scores, block.v, dropout_mask))  # it holds all its rows' keys
-            store_results(call, block.rows, state)
+        for rows in fused.forward(call):
+            by_blocks(call, rows)
     if call.copy is not None:
         call.copy.copy_(call.out)
+
+
+def by_blocks(call: Call, rows: Rows) -> None:
+    spec, reduction = call.spec, SOFTMAX if call.spec.has_softmax else WEIGHTED_SUM
+    for block in blocks(call, rows):
+        dropout_mask = (
+            None if spec.dropout_mask is None else evaluate(spec.dropout_mask, block.leaves, call.captured, call.device)
+        )
+        state = reduction.partial(KeyBlock(block.scores, block.v, dropout_mask))  # it holds all its rows' keys
+        store_results(call, block.rows, state)
 
 
 def store_weights(call: Matrix) -> None:

@@ -1,8 +1,7 @@
-"""Runs a call on torch's own fused attention, on a device that has no kernels of ours.
+"""Runs a call on torch's fused attention for CPUs.
 
-That kernel adds a bias where a program may replace a score, and gives zeros for a row with no visible key. On a CPU its
-log-sum-exp shows the rows where either matters, and those are left to `blocks.py`. On a GPU reading it would
-synchronise, so only calls with no such rows go to that kernel.
+That kernel adds a bias where a program may replace a score, and gives zeros for a row with no visible key. Its
+log-sum-exp shows the rows where either matters, and those are left to `blocks.py`.
 """
 
 from __future__ import annotations
@@ -14,21 +13,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...ir.analysis.affine import Affine, as_affine
-from ...ir.analysis.shifts import needs_true_max
+from ...ir.analysis.affine import Affine, affine_form
 from ...ir.evaluate import Captured, evaluate
 from ...ir.expr import Expr
-from ...ir.policy import Policy
 from ...ir.reduction import SoftmaxState
-from ...ir.spec import Spec
 from ...ir.training import is_core, is_plain_mean
 from ...torch_private.operators import cpu_attention, cpu_attention_backward
 from ..backward.call import Backward
 from ..call import Call
-from .blocks import Rows, all_rows, along, cuts, indices_of, operand, store_results, visited_keys
+from .blocks import Rows, all_rows, along, cuts, indices_of, operand, store_results, visited_keys, with_contiguous_rows
 
 _BIAS_ELEMENTS, _BIAS_QUERIES = 2**21, 256  # that are evaluated at once
 _SMALL_CALL = 2**20  # multiply-adds of the first matmul, which take about as long as finding the keys to skip
@@ -57,15 +52,14 @@ class _Limits(NamedTuple):
 
 def forward(call: Call) -> Iterator[Rows]:
     """Fills the results, but for the rows that it yields."""
-    form = _form_of(call)
-    if form and call.device.type == "cpu":
+    if form := _form_of(call):
         for part in _parts(call, form, call.dtype):
             out, lse = cpu_attention(part.q, part.k, part.v, 0.0, form.is_causal, **_options(part, form))
             _store(call, part.rows, out, lse)
             limits = _trusted_limits(form, exact=call.spec.row_outputs != () or _reads_max(call))
             if not _are_trusted(lse, limits):
                 yield from _suspect_spans(part.rows, lse, limits)
-    elif not (form and _ran_on_a_gpu(call, form)):
+    else:
         yield all_rows(call)
 
 
@@ -76,7 +70,7 @@ def shortcut(call: Call, results: Sequence[Tensor]) -> Callable[..., list[Tensor
     """
     form, sizes = _form_of(call), _sizes_of(call)
     is_mean_alone = is_plain_mean(call.spec) and not call.spec.row_outputs
-    is_short = call.device.type == "cpu" and _multiply_adds(call) <= _LARGEST_SHORTCUT
+    is_short = _multiply_adds(call) <= _LARGEST_SHORTCUT
     if not (form and is_mean_alone and is_short and _is_one_part(call, form)):
         return None
     operands = _whole_operands(call, call.dtype)
@@ -101,13 +95,7 @@ def shortcut(call: Call, results: Sequence[Tensor]) -> Callable[..., list[Tensor
 def backward(call: Backward) -> bool:
     """Whether it filled the gradients. In 16 bits, the result's rounding would spoil them, so it is computed again."""
     site, form = call.forward, _form_of(call.forward)
-    if (
-        not form
-        or call.device.type != "cpu"
-        or call.d_sum is not None
-        or call.d_tensors
-        or not is_plain_mean(site.spec)
-    ):
+    if not form or call.d_sum is not None or call.d_tensors or not is_plain_mean(site.spec):
         return False
     lse = site.row_out[..., 0] + site.row_out[..., 1].log()
     if not _are_trusted(lse, _trusted_limits(form, exact=True)):
@@ -118,7 +106,7 @@ def backward(call: Backward) -> bool:
         results = site.out[part.rows].flatten(1, 2), lse[part.rows].flatten(1, 2)
         if site.out.dtype != torch.float32:
             results = cpu_attention(*operands, 0.0, form.is_causal, **options)
-        d_out = _with_contiguous_rows(call.d_out[part.rows].float().flatten(1, 2))
+        d_out = with_contiguous_rows(call.d_out[part.rows].float().flatten(1, 2))
         found = cpu_attention_backward(d_out, *operands, *results, 0.0, form.is_causal, **options)
         totals = _with_part(totals, found, part, site)
     if not all(math.isfinite(total.sum()) for total in totals):  # perhaps only from a key that is masked
@@ -141,21 +129,9 @@ def _with_part(totals: Sequence[Tensor], found: Sequence[Tensor], part: _Part, s
     return d_q, d_k, d_v
 
 
-@functools.lru_cache(maxsize=1024)
-def may_take(spec: Spec, policy: Policy, device: torch.device) -> bool:
-    """Given operands of one type and one head size."""
-    if policy.batch_invariant or spec.dropout_mask or spec.residual or spec.latent or needs_true_max(spec):
-        return False
-    if not (form := as_affine(spec.score)):
-        return False
-    has_no_suspect_rows = form.is_plain or (form.is_causal and form.ceiling == -math.inf)
-    on_a_gpu = device.type == "cuda" and has_no_suspect_rows and not spec.row_outputs and is_plain_mean(spec)
-    return device.type == "cpu" or on_a_gpu
-
-
 def _form_of(call: Call) -> Affine | None:
     is_alike = call.q.shape[4] == call.v.shape[4] and call.q.dtype == call.v.dtype
-    return as_affine(call.spec.score) if is_alike and may_take(call.spec, call.policy, call.device) else None
+    return affine_form(call.spec, call.policy) if is_alike and call.device.type == "cpu" else None
 
 
 def _reads_max(call: Call) -> bool:
@@ -195,9 +171,9 @@ def _parts(call: Call, form: Affine, dtype: torch.dtype) -> Iterator[_Part]:
         batch_step = max(1, _BIAS_ELEMENTS // (each_row * query_step)) if "batch" in reads else batch.stop
     for sequences in cuts(batch, batch_step):
         cached = sequences, heads, slice(0, 1), slice(0, call.k.shape[3])
-        k, v = (_with_contiguous_rows(operand(call, which, cached).to(dtype)[:, :, 0]) for which in (1, 2))
+        k, v = (with_contiguous_rows(operand(call, which, cached).to(dtype)[:, :, 0]) for which in (1, 2))
         for rows in itertools.product([sequences], [heads], [group], cuts(queries, query_step)):
-            q, keys, bias = _with_contiguous_rows(operand(call, 0, rows).to(dtype).flatten(1, 2)), cached[3], None
+            q, keys, bias = with_contiguous_rows(operand(call, 0, rows).to(dtype).flatten(1, 2)), cached[3], None
             if has_bias:
                 keys = visited_keys(call, rows[3], indices_of(rows, call.device))
                 bias = _as_a_mask(form.bias, call.captured, rows, keys, call.device)
@@ -206,7 +182,7 @@ def _parts(call: Call, form: Affine, dtype: torch.dtype) -> Iterator[_Part]:
 
 def _whole_operands(call: Call, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     flat = (x.flatten(1, 2) for x in (call.q, call.k, call.v))
-    q, k, v = (_with_contiguous_rows(x if x.dtype == dtype else x.to(dtype)) for x in flat)
+    q, k, v = (with_contiguous_rows(x if x.dtype == dtype else x.to(dtype)) for x in flat)
     return q, k, v
 
 
@@ -234,15 +210,6 @@ def _as_a_mask(expr: Expr, captured: Captured, rows: Rows, keys: slice, device: 
         bias = bias.reshape(*[1] * (5 - bias.dim()), *bias.shape)
     heads = (rows[1].stop, rows[2].stop) if bias.shape[1:3] != (1, 1) else (1, 1)
     return bias.expand(-1, *heads, -1, keys.stop - keys.start).flatten(1, 2).contiguous()
-
-
-def _with_contiguous_rows(x: Tensor) -> Tensor:
-    """torch's kernel takes that for granted, also of its results, whose axes it orders by the operands' strides."""
-    overlaps = any(
-        size > 1 and 0 < stride < x.shape[-1] for size, stride in zip(x.shape[:-1], x.stride(), strict=False)
-    )
-    is_fit = x.stride(-1) == 1 and x.stride(-2) >= x.shape[-1] and not overlaps
-    return x if is_fit else x.clone(memory_format=torch.contiguous_format)
 
 
 def _options(part: _Part, form: Affine) -> dict[str, object]:
@@ -278,14 +245,3 @@ def _suspect_spans(rows: Rows, lse: Tensor, limits: _Limits) -> Iterator[Rows]:
     for number, queries in enumerate(suspect.any(1), rows[0].start):
         if len(found := queries.nonzero() + rows[3].start):
             yield slice(number, number + 1), rows[1], rows[2], slice(int(found[0]), int(found[-1]) + 1)
-
-
-def _ran_on_a_gpu(call: Call, form: Affine) -> bool:
-    (part,) = _parts(call, form, call.dtype)
-    k, v = (x.repeat_interleave(call.q.shape[2], 1) if call.q.shape[2] > 1 else x for x in (part.k, part.v))
-    arguments = torch.backends.cuda.SDPAParams(part.q, k, v, None, 0.0, form.is_causal, False)
-    if not torch.backends.cuda.can_use_efficient_attention(arguments):  # or SDPA might build the matrix of scores
-        return False
-    out = F.scaled_dot_product_attention(part.q, k, v, is_causal=form.is_causal, scale=form.scale)
-    call.out.copy_(out.unflatten(1, call.q.shape[1:3]))
-    return True

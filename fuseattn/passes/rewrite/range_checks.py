@@ -13,6 +13,7 @@ from torch import fx
 from ...ir.build import any_of, apply, where
 from ...ir.dtypes import DType
 from ...ir.expr import ROW_MAX, SCORE, WEIGHTED, Expr, operation_count
+from ...ir.policy import Policy
 from ...ir.spec import MAX_NODES, Spec
 from ...ir.text import spec_text
 from ...torch_private.operators import assert_async
@@ -143,5 +144,6 @@ def _emit_scan(emit: Emitter, scan: _Scan, device: torch.device) -> fx.Node:
 
     queries, keys = zeros(scan.axes.size("head"), scan.axes.size("query")), zeros(1, scan.axes.size("key"))
     captured = [*map(constant, scan.slots.tensors)], emit.shape(scan.slots.scalars)
-    results = emit.call(torch.ops.fuseattn.attention.default, queries, keys, keys, *captured, spec_text(scan.spec))
+    text = spec_text(scan.spec, Policy(uncalibrated=True))  # it has no matmul worth timing
+    results = emit.call(torch.ops.fuseattn.attention.default, queries, keys, keys, *captured, text)
     return emit.call(aten.all.default, emit.call(aten.lt.Scalar, emit.item(results, 1), 0.5))

@@ -28,7 +28,8 @@ def emit_readouts(
             array = emit.call(aten.select.int, rows, 4, outputs.index(readout.row_output))
         else:
             state = [emit.call(aten.select.int, rows, 4, len(outputs) + n) for n in (-2, -1)]
-            text = spec_text(replace(readout.spec, tf32=tf32), Policy(batch_invariant=policy.batch_invariant))
+            inherited = Policy(batch_invariant=policy.batch_invariant, uncalibrated=policy.uncalibrated)
+            text = spec_text(replace(readout.spec, tf32=tf32), inherited)
             array = _second_pass(emit, attention, readout, state, text, tile)
         emit.known[readout.value] = _as_value(emit, readout, array)
 
