@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 TIMED = "attention", "models", "default_mode", "forms", "serving", "sharded", "fp8", "softmax", "shared_maximum"
-SCRIPTS = (*TIMED, "cost_model", "sinks", "memory", "loss_curve", "compile_time", "chart")
+SCRIPTS = (*TIMED, "other_gpus", "cost_model", "sinks", "memory", "loss_curve", "compile_time", "chart")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -66,6 +66,12 @@ class Problem:
         return not self.latent and max(self.key_size, self.value_size) > NARROW_HEAD_SIZE
 
     @property
+    def suits_lazy_walk(self) -> bool:
+        """A bias may rise without limit along the keys, and padding may hide whole rows. Such walks are made twice."""
+        is_only_scaled = self.score_operations <= 1 and not (self.score_loads or self.key_loads or self.on_values)
+        return self.has_headroom and self.itemsize == 2 and is_only_scaled and not self.exact_softmax
+
+    @property
     def summed_size(self) -> int:
         """The length of a dot product."""
         return self.key_size + self.value_size * self.latent

@@ -11,10 +11,14 @@ from collections.abc import Iterator
 
 import torch
 
-from ..cost.gpus import DEFAULT_GPU, DEFAULT_TPU, TPUS, DeviceProperties, Gpu, identify
+from ..cost.gpus import DEFAULT_GPU, DEFAULT_TPU, GPUS, TPUS, DeviceProperties, Gpu, identify
 
-# Triton too reads this once, as it is imported.
-INTERPRETING = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "on", "yes", "y")
+
+
+INTERPRETING = _is_on("TRITON_INTERPRET")  # Triton too reads this once, as it is imported
 _kernels_allowed = contextvars.ContextVar("kernels_allowed", default=True)
 
 
@@ -56,6 +60,8 @@ def gpu_of(device: torch.device) -> Gpu:
     bandwidth = 2e3 * getattr(found, "memory_clock_rate", 0) * getattr(found, "memory_bus_width", 0) / 8
     shared_bytes = getattr(found, "shared_memory_per_block_optin", 48 * 1024)
     capability = (found.major, found.minor)
+    if capability == (9, 0) and _is_on("DISABLE_MMA_V3"):  # Triton then multiplies as on Ampere
+        capability, shared_bytes = GPUS["A100"].capability, GPUS["A100"].shared_bytes
     return identify(
         DeviceProperties(
             found.name, capability, found.multi_processor_count, found.L2_cache_size, shared_bytes, bandwidth

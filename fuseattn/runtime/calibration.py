@@ -68,7 +68,10 @@ def _contenders(call: Call | Backward, ranked: Sequence[Plan], gpu: Gpu) -> list
     """In the order of their estimates, which are too uncertain here to rule out a family."""
     chosen = autotune.likely_plans(ranked) if _forward(call).autotunes else []
     for name in {plan.family.name for plan in ranked}:
-        chosen += autotune.likely_plans([plan for plan in ranked if plan.family.name == name], _PLANS_OF_A_FAMILY)
+        by_tiles: dict[str, Plan] = {}  # since the next best plan often differs only in its stages
+        for plan in (plan for plan in ranked if plan.family.name == name):
+            by_tiles.setdefault(plan.estimate.summary, plan)
+        chosen += autotune.likely_plans([*by_tiles.values()], _PLANS_OF_A_FAMILY)
     found = [
         _Contender(plan.family.name, repr(plan.config), functools.partial(plan.launch_plan, call, gpu))
         for plan in ranked

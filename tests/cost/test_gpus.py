@@ -1,8 +1,12 @@
 """What the cost model takes a device to be."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from fuseattn.cost.gpus import GPUS, KIB, MIB, DeviceProperties, identify
+from fuseattn.kernels import devices
 
 
 def device(name, capability, multiprocessors, bandwidth=None):
@@ -58,3 +62,22 @@ def test_another_part_keeps_its_name_and_scales_a_row(name, capability, multipro
     gpu, scale = identify(device(name, capability, multiprocessors)), multiprocessors / GPUS[row].multiprocessors
     assert (gpu.name, gpu.capability, gpu.multiprocessors) == (name, capability, multiprocessors)
     assert (gpu.half_flops, gpu.bandwidth) == pytest.approx((GPUS[row].half_flops * scale, GPUS[row].bandwidth * scale))
+
+
+@pytest.mark.parametrize(
+    "name, multiprocessors, is_measured",
+    [("H100 80GB HBM3", 132, True), ("H200", 132, True), ("H100 NVL", 132, False), ("H100 MIG 3g.40gb", 60, False)],
+)
+def test_only_a_whole_h100_or_h200_counts_as_measured(name, multiprocessors, is_measured):
+    assert identify(device(f"NVIDIA {name}", (9, 0), multiprocessors)).is_measured == is_measured
+
+
+@pytest.mark.parametrize("switch, capability, shared_kib", [("0", (9, 0), 227), ("1", (8, 0), 163)])
+def test_without_its_own_matmuls_an_h100_stands_in_for_an_a100(switch, capability, shared_kib, monkeypatch):
+    h100 = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, L2_cache_size=50 * MIB)
+    h100.shared_memory_per_block_optin = 227 * KIB
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: h100)
+    monkeypatch.setenv("DISABLE_MMA_V3", switch)
+    gpu = devices.gpu_of.__wrapped__(torch.device("cuda"))
+    assert (gpu.capability, gpu.shared_bytes, gpu.is_measured) == (capability, shared_kib * KIB, True)

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
         ("test_forward.py", ""),
         ("test_backward.py", ""),
         ("test_conformance.py", "not hopper"),
-        ("test_blackwell.py", ""),
+        ("test_lazy_walk.py", ""),
         ("../runtime/test_calibration.py", ""),
         ("test_arithmetic.py", ""),
         ("test_gradient_accuracy.py", ""),

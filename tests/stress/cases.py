@@ -19,8 +19,7 @@ PLANS = {
     "staged": of("hopper", lambda config: config.staged_stages > 0),
     "gathering": of("hopper", lambda config: config.loader != "tma"),
     "fp8": of("fp8"),
-    "blackwell": of("blackwell", lambda config: not config.lazy),
-    "lazy_blackwell": of("blackwell", lambda config: config.lazy),
+    "blackwell": of("blackwell"),
     "portable": of("portable"),
     "wide": of("wide"),
     "decode": of("decode", lambda config: config.splits == 1 and not config.stream_k),
@@ -46,12 +45,13 @@ class Case:
     residual: bool = False
     deterministic: bool = False
     carries: bool = False  # whether a backward program carries dQ through all of a head's keys
+    lazy: bool = False  # whether a Blackwell or portable kernel makes a lazy walk
     tangents: bool = False  # whether the program gives its forward-mode derivative too
 
     def __str__(self):
         words = [self.forward, self.form, "x".join(map(str, self.sizes)), str(self.dtype)[6:], self.layout, self.data]
         words += [f"backward_{self.backward}"] * bool(self.backward)
-        flags = ("learns", "residual", "deterministic", "carries", "tangents")
+        flags = ("learns", "residual", "deterministic", "carries", "lazy", "tangents")
         return "-".join(words + [flag for flag in flags if getattr(self, flag)])
 
     def build(self, device):
@@ -78,9 +78,10 @@ class Case:
         """Makes the operators take this case's kernels, and checks that they did."""
         choices = {"pays_to_absorb": lambda *_: True, "pays_to_keep_residual": lambda *_: self.residual}
         choices["pays_to_read_in_place"] = lambda *_: True
+        walk = {"lazy": self.lazy} if self.forward in ("blackwell", "portable") else {}
         with (
             mock.patch.multiple(planning, **choices),
-            forcing(PLANS[self.forward], self.rank) as forward,
+            forcing(PLANS[self.forward], self.rank, **walk) as forward,
             forcing_backward(self.backward, self.carries) as backward,
         ):
             yield
@@ -202,14 +203,18 @@ GROUPS = {
             form=("causal", "padded_with_lowest", "documents", "softcap", "sink_and_logsumexp", "rotary"),
             sizes=[*_alike(64, 128, 256), (192, 128), (40, 24)],
         ),
-        # Rising scores, and then huge rows, make a lazy walk start again.
-        *_crossed(
-            Case("lazy_blackwell", "", heads=(2, 16, 8)),
+        Case("blackwell", "bias", (2, 16, 8), sizes=(64, 64), backward="portable", data="sink"),
+    ],
+    # Rising scores and huge rows make a lazy walk start again.
+    "lazy": [
+        case
+        for family in ("blackwell", "portable")
+        for case in _crossed(
+            Case(family, "", heads=(2, 16, 8), lazy=True),
             **_ANY | {"dtype": (BF16,), "data": (*_SCORES, "huge")},
             form=("dense", "causal", "window"),
             sizes=_alike(64, 128, 80),
-        ),
-        Case("blackwell", "bias", (2, 16, 8), sizes=(64, 64), backward="portable", data="sink"),
+        )
     ],
     "portable": _crossed(
         Case("portable", "", heads=(2, 16, 8)),

@@ -19,10 +19,8 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[BlackwellConfig]:
     is_fetched = problem.tma and not (problem.on_keys or problem.on_values or problem.latent)
     if gpu.capability < (9, 0) or problem.itemsize != 2 or problem.is_wide or not is_fetched:
         return
-    # A bias may rise without limit along the keys, and padding may hide whole rows. Their walks would be made twice.
-    is_only_scaled = problem.score_operations <= 1 and not (problem.score_loads or problem.key_loads)
-    may_be_lazy = problem.has_headroom and is_only_scaled and not problem.exact_softmax
-    for keys, lazy, polynomial in itertools.product((128, 64), {False, may_be_lazy}, {False, problem.has_softmax}):
+    choices = (128, 64), {False, problem.suits_lazy_walk}, {False, problem.has_softmax}
+    for keys, lazy, polynomial in itertools.product(*choices):
         config = BlackwellConfig(keys, 2, lazy, polynomial, specialised=has_tensor_memory(gpu))
         if _fits(config, problem, gpu):
             yield config

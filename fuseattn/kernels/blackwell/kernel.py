@@ -2,8 +2,7 @@
 
 An exact step rescales the accumulator, which on Blackwell means a trip from tensor memory to the registers and back.
 FlashAttention-4 skips that unless a maximum has grown past a threshold. Triton cannot specialise a loop that branches,
-so the lazy walk makes that test once. It keeps the first tile's maxima throughout, and is made again in exact steps if
-a row's sum has left the range in which its weights are precise.
+so here that test is made once, at the end: see `common/lazy_walk.py`.
 """
 
 from typing import NamedTuple
@@ -12,16 +11,13 @@ import triton
 import triton.language as tl
 
 from ..codegen.contract import Head, ScoreInputs
-from ..common import softmax
+from ..common import lazy_walk, softmax
 from ..common.coordinates import Q_LEN, head_of
 from ..common.signature import Grid, Operand, ScheduleTable
 from ..common.softmax import Softmax
 from ..common.walk import key_start, plan_walk
 from ..portable.prefill.kernel import load_queries, no_keys_yet, store_results
 from .polynomial import partly_by_cubic
-
-_HIDDEN = tl.constexpr(-1024.0)  # a lower maximum is taken for a mask's
-_BFLOAT16_RANGE = tl.constexpr(2.0**48)
 
 
 class Work(NamedTuple):
@@ -95,27 +91,10 @@ def _sweep(
 
 
 @triton.jit
-def _with_usable_maxima(state: Softmax) -> Softmax:
-    """A row that has seen no key yet goes on from a maximum of zero, beside which its weights so far are zero."""
-    is_hidden = state.row_max < _HIDDEN
-    decay = tl.where(is_hidden, 0.0, 1.0)
-    return Softmax(state.weighted * decay[:, None], tl.where(is_hidden, 0.0, state.row_max), state.row_sum * decay)
-
-
-@triton.jit
-def _is_imprecise(row_sum: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Also true of NaN. In float16 no weight may overflow, nor be smaller than half of eager's."""
-    least: tl.constexpr = 0.5 if dtype == tl.float16 else 1 / _BFLOAT16_RANGE
-    most: tl.constexpr = 2.0**15 if dtype == tl.float16 else _BFLOAT16_RANGE
-    return ~((row_sum > least) & (row_sum < most))
-
-
-@triton.jit
 def _walk_lazily(work: Work, captured: tl.tuple, site: tl.constexpr, tiles: tl.constexpr) -> Softmax:
     state = _step(no_keys_yet(tiles), work, 0, captured, site, tiles, True, False)
-    state = _sweep(_with_usable_maxima(state), work, 1, captured, site, tiles)
-    is_spoilt = _is_imprecise(state.row_sum, work.v.dtype) & (work.query < captured[Q_LEN])
-    if tl.max(is_spoilt.to(tl.int32), 0):
+    state = _sweep(lazy_walk.after_first_step(state), work, 1, captured, site, tiles)
+    if lazy_walk.is_spoilt(state, work.query < captured[Q_LEN], work.v.dtype):
         state = no_keys_yet(tiles)
         # Not specialised: Triton needs the same warps for each such loop, and an exact one takes four more.
         for step in tl.range(work.walk.steps, num_stages=1):

@@ -18,6 +18,7 @@ class Tiles:
     value_width: int
     stages: int  # tiles of K and V in flight
     precision: str  # how float32 operands are multiplied: see `Call.precision`
+    lazy: bool  # whether prefill makes a lazy walk
     packed: int  # heads of a group that share a tile's rows, in decode
     merge_parts: int  # partial states that the merge takes at once: a power of two, or zero for no merge
     stream_k_sequences: int  # their number, padded to a power of two, or zero for split-K

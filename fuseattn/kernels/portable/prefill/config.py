@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ....cost.gpus import Gpu
 from ....cost.limits import RESERVED_BYTES, fits_schedule, fits_shared_memory
@@ -10,7 +10,9 @@ from ....cost.problem import Problem, power_of_two
 from ....cost.roofline import Execution, peak_flops
 from ....cost.steps import overlapped, prologue_and_epilogue_seconds, row_seconds
 
-_SPLIT_FLOPS = 12  # to make the pieces of one float32: from the count of instructions, and not fitted
+# These two come from the count of instructions, and are not fitted.
+_SPLIT_FLOPS = 12  # to make the pieces of one float32
+_LAZY_SAVING = 6  # for each score
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class PortableConfig:
     keys: int
     warps: int
     stages: int  # of Triton's pipeline
+    lazy: bool = field(default=False, kw_only=True)  # see `common/lazy_walk.py`
 
     def fits(self, problem: Problem, gpu: Gpu) -> bool:
         return fits_shared_memory(self.shared_bytes(problem), gpu) and fits_schedule(problem, self.rows, self.keys)
@@ -43,7 +46,7 @@ class PortableConfig:
             self.rows,
             self.keys,
             step_seconds=step,
-            item_seconds=step + prologue_and_epilogue_seconds(problem, self.rows, gpu),
+            item_seconds=step * (1 + self.lazy / 2) + prologue_and_epilogue_seconds(problem, self.rows, gpu),
             tiles_in_flight=self.stages - 1,
             occupancy=self.occupancy(problem, gpu),
         )
@@ -55,7 +58,7 @@ class PortableConfig:
     def step_seconds(self, problem: Problem, gpu: Gpu) -> float:
         rate = peak_flops(problem, gpu) * 0.575
         matmuls = self.step_flops(problem) / (rate if self.rows >= 64 else rate / 2)
-        each_score = 22 + 2 * problem.score_operations + 16 * problem.score_loads
+        each_score = 22 - _LAZY_SAVING * self.lazy + 2 * problem.score_operations + 16 * problem.score_loads
         split = self.keys * (self.rows + problem.key_size + problem.value_size) * (problem.itemsize == 4)
         softmax = (self.rows * self.keys * each_score + split * _SPLIT_FLOPS) / gpu.single_flops
         fixed = max(self.rows, 32) * 900 / gpu.single_flops

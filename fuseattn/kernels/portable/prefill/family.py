@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from ....cost.gpus import Gpu
@@ -19,7 +20,10 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
     else:
         width = max(width, power_of_two(problem.key_size))  # Q's pieces pass through the registers too
         tiles = [(128, 64, 8), (64, 64, 4)] * (width <= 64) + [(128, 32, 8), (64, 32, 4)] * (width <= 128)
-    configs = (PortableConfig(*tile, stages) for tile in (*tiles, (32, 32, 4), (16, 16, 4)) for stages in (3, 2))
+    # On Hopper this family takes only what the faster ones cannot, and its exact walk is the one that was measured.
+    walks = (False, True) if problem.suits_lazy_walk and gpu.capability != (9, 0) else (False,)
+    choices = itertools.product((*tiles, (32, 32, 4), (16, 16, 4)), (3, 2), walks)
+    configs = (PortableConfig(*tile, stages, lazy=lazy) for tile, stages, lazy in choices)
     return (config for config in configs if config.fits(problem, gpu) and not problem.is_wide)
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...codegen.contract import Head, ScoreInputs
-from ...common import softmax
+from ...common import lazy_walk, softmax
 from ...common.coordinates import KV_LEN, Q_LEN, V_DIM, head_of, kv_head, rows_of
 from ...common.matmul import as_factor, dot_products, matmul
 from ...common.residual import residual_places, residual_words
@@ -116,6 +116,7 @@ def sweep(
     site: tl.constexpr,
     tiles: tl.constexpr,
     MASKED: tl.constexpr,
+    LAZY: tl.constexpr = False,
 ) -> Softmax:
     q, k, v, at, query = work.q.for_keys, work.k, work.v, work.at, work.query
     q_scale = 1.0
@@ -148,7 +149,11 @@ def sweep(
             scores = site.masked(ScoreInputs(dots), at, query[:, None], key[None, :], captured)
         else:
             scores = site.unmasked(ScoreInputs(dots), at, query[:, None], key[None, :], captured)
-        weights, decay, state = softmax.step(state, scores, site, MASKED)
+        if LAZY:
+            weights = softmax.weights_below(scores, state.row_max, site, MASKED)
+            state = Softmax(state.weighted, state.row_max, state.row_sum + tl.sum(weights, 1))
+        else:
+            weights, decay, state = softmax.step(state, scores, site, MASKED)
         if site.has_dropout:
             weights = tl.where(site.dropout_mask(None, at, query[:, None], key[None, :], captured), weights, 0.0)
         if not early_v:
@@ -159,7 +164,19 @@ def sweep(
         if site.v_scaled == "each key":
             weights *= site.v_scale(shared, keys.nearest[None, :], captured)
         weights = weights.to(v_tile.dtype)
-        state = softmax.with_weighted(state, matmul(weights, values, state.weighted * decay[:, None], tiles.precision))
+        earlier = state.weighted if LAZY else state.weighted * decay[:, None]
+        state = softmax.with_weighted(state, matmul(weights, values, earlier, tiles.precision))
+    return state
+
+
+@triton.jit
+def _walk_lazily(work: Work, captured: tl.tuple, site: tl.constexpr, tiles: tl.constexpr) -> Softmax:
+    masked_steps, steps = tl.maximum(work.walk.masked_steps, 1), work.walk.steps
+    state = lazy_walk.after_first_step(sweep(no_keys_yet(tiles), work, 0, 1, captured, site, tiles, True))
+    state = sweep(state, work, 1, masked_steps, captured, site, tiles, True, True)
+    state = sweep(state, work, masked_steps, steps, captured, site, tiles, False, True)
+    if lazy_walk.is_spoilt(state, work.query < captured[Q_LEN], work.v.pointer.dtype.element_ty):
+        state = sweep(no_keys_yet(tiles), work, 0, steps, captured, site, tiles, True)
     return state
 
 
@@ -211,6 +228,10 @@ def fuseattn_prefill(
     query = first + tl.arange(0, tiles.rows)
     walk = plan_walk(at, first, tl.minimum(first + tiles.rows, captured[Q_LEN]) - 1, captured, schedule, site, tiles)
     work = Work(load_queries(q, at, query, captured, site, tiles), k, v, schedule, walk, at, query)
-    state = sweep(no_keys_yet(tiles), work, 0, walk.masked_steps, captured, site, tiles, True)
-    state = softmax.as_columns(sweep(state, work, walk.masked_steps, walk.steps, captured, site, tiles, False))
-    store_results(state, out, row_out, at, query[:, None], tl.arange(0, tiles.value_width)[None, :], captured, site)
+    if tiles.lazy:
+        state = _walk_lazily(work, captured, site, tiles)
+    else:
+        state = sweep(no_keys_yet(tiles), work, 0, walk.masked_steps, captured, site, tiles, True)
+        state = sweep(state, work, walk.masked_steps, walk.steps, captured, site, tiles, False)
+    feature = tl.arange(0, tiles.value_width)[None, :]
+    store_results(softmax.as_columns(state), out, row_out, at, query[:, None], feature, captured, site)

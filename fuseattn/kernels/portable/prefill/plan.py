@@ -50,6 +50,7 @@ def tiles_of(config: PortableConfig, call: Call) -> Tiles:
         value_width=power_of_two(value_size),
         stages=config.stages,
         precision=call.precision,
+        lazy=config.lazy,
         packed=1,
         merge_parts=0,
         stream_k_sequences=0,

@@ -1,5 +1,6 @@
-"""The Blackwell kernel against eager: on a GPU, or in Triton's interpreter when test_interpreter.py starts this."""
+"""Lazy walks and the cubic: on a GPU, or in Triton's interpreter when test_interpreter.py starts this file."""
 
+import contextlib
 import math
 from unittest import mock
 
@@ -13,11 +14,13 @@ from support import assert_fuses, qkv
 
 triton = pytest.importorskip("triton")
 tl = triton.language
-from fuseattn.kernels.blackwell import kernel  # noqa: E402
+from fuseattn.kernels.blackwell import kernel as blackwell  # noqa: E402
 from fuseattn.kernels.blackwell.polynomial import cubic_exp2  # noqa: E402
+from fuseattn.kernels.portable.prefill import kernel as portable  # noqa: E402
 from fuseattn.runtime.dispatch import _launching_on  # noqa: E402
 
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda:0")
+LAZY = [("blackwell", {"lazy": True, "polynomial": True}), ("portable", {"lazy": True})]
 pytestmark = [] if INTERPRETING else [pytest.mark.gpu]
 
 
@@ -25,17 +28,18 @@ def operands(queries=100, keys=301, **sizes):
     return qkv(queries, keys, batch=1, heads=2, kv_heads=1, dtype=torch.float16, device=DEVICE, **sizes)
 
 
-def steps_taken(program, *args, **config):
-    """For each tile of queries. Only the interpreter can count them."""
-    counter = mock.Mock(wraps=kernel._fetch)
+def steps_taken(family, program, *args, **config):
+    """By each tile of queries. Only the interpreter can count them."""
+    module, load = {"blackwell": (blackwell, "_fetch"), "portable": (portable, "_load_tile")}[family]
+    counter = mock.Mock(wraps=getattr(module, load))
     with (
-        mock.patch.object(kernel, "_fetch", counter if INTERPRETING else kernel._fetch),
-        forcing(of("blackwell"), keys=64, **config) as launched,
+        mock.patch.object(module, load, counter) if INTERPRETING else contextlib.nullcontext(),
+        forcing(of(family), keys=64, **config, **({"rows": 128} if family == "portable" else {})) as launched,
     ):
         assert_fuses(program, *args)
     if not launched:
         pytest.skip("needs TMA")
-    return counter.call_count // 4 if INTERPRETING else mock.ANY
+    return counter.call_count // 4 if INTERPRETING else mock.ANY  # K and V, of two heads
 
 
 @triton.jit
@@ -52,11 +56,11 @@ def test_the_cubic():
     torch.testing.assert_close(out[len(exact) :], x[len(exact) :].exp2(), rtol=1.1e-4, atol=0)
 
 
-@pytest.mark.parametrize("lazy, polynomial", [(False, True), (True, False), (True, True)])
-def test_ordinary_scores_take_one_walk(lazy, polynomial):
+@pytest.mark.parametrize("family, config", [*LAZY, ("blackwell", {"polynomial": True}), ("blackwell", {"lazy": True})])
+def test_ordinary_scores_take_one_walk(family, config):
     """The last tile of keys, which comes first, is hidden from the first rows."""
     q, k, v = operands(size=40, value_size=24)
-    assert steps_taken(FORMS["causal"](q, k)[0], q, k, v, lazy=lazy, polynomial=polynomial) == 5
+    assert steps_taken(family, FORMS["causal"](q, k)[0], q, k, v, **config) == 5
 
 
 @pytest.mark.parametrize(
@@ -70,11 +74,12 @@ def test_ordinary_scores_take_one_walk(lazy, polynomial):
     ],
     ids=["overflow", "underflow", "empty row", "row behind a finite mask", "nan"],
 )
-def test_a_lazy_walk_that_loses_precision_is_made_again(modify):
-    assert steps_taken(attention(modify), *operands(), lazy=True, polynomial=True) == 10
+@pytest.mark.parametrize("family, config", LAZY)
+def test_a_lazy_walk_that_loses_precision_is_made_again(modify, family, config):
+    assert steps_taken(family, attention(modify), *operands(), **config) == 10
 
 
-def test_weights_with_no_softmax():
+def test_blackwell_takes_weights_with_no_softmax():
     q, k, v = operands()
     program, extras = NO_SOFTMAX["padded_silu"](q, k)
-    assert steps_taken(program, q, k, v, *extras) == 5
+    assert steps_taken("blackwell", program, q, k, v, *extras) == 5
