@@ -100,6 +100,8 @@ def _fused_facts(row: Row, fusion: Fusion, whole_formulas: bool) -> _Facts:
     skipped = f"{row.at_least}{in_percent(row.mean('tiles_skipped'))} skipped"
     if likely := skipped_share(tiling_of(fusion), Tile.SKIPPED_IF_ANCHORED):
         skipped += f"; >= {in_percent(likely)} if every query sees a key"
+    if fusion.choice.averages_values:
+        skipped += "; a query that sees no key takes the mean of V, which is computed once"
     return {
         "Shapes": "  ".join([*(f"{name} {list(shape or ())}" for name, shape in shapes), f"{site.dtype}"]),
         "Mask": site.mask or "none",

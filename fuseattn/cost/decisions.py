@@ -12,6 +12,9 @@ FEW_QUERIES = 32
 _TOLERATED_TRAFFIC, _LAUNCHES_SAVED = 2, 2  # repeated reads often come from the L2 cache
 _BOTH_PASSES = 4  # in the time of the forward pass
 _RESIDUAL_COST, _RESIDUAL_SHARE = 9, 0.03  # its measured time as bytes an element, and the most that it may add
+_AVERAGING_SHARE = (
+    1 / 8
+)  # the most that it may add. Padding on the left then saves about half, and other padding nothing
 
 
 def may_gain_from_decode(problem: Problem, gpu: Gpu) -> bool:
@@ -60,3 +63,9 @@ def pays_to_keep_residual(problem: Problem, forward_seconds: float, gpu: Gpu) ->
     """Whether a further byte for each element of the result, written and read, is a small part of both passes."""
     elements = problem.heads * problem.group * problem.queries * problem.value_size
     return _RESIDUAL_COST * elements / gpu.bandwidth < _RESIDUAL_SHARE * _BOTH_PASSES * forward_seconds
+
+
+def pays_to_average_values(problem: Problem, estimate: Estimate, gpu: Gpu) -> bool:
+    """Whether a pass over V is a small part of a padded site's time."""
+    seconds = 2 * LAUNCH_SECONDS + problem.value_bytes / (gpu.bandwidth * ATTAINED_BANDWIDTH)
+    return estimate.variant == "prefill" and seconds < _AVERAGING_SHARE * estimate.seconds

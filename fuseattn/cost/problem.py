@@ -82,6 +82,10 @@ class Problem:
         return self.heads * self.group * self.queries * (self.summed_size + self.value_size) * self.itemsize
 
     @property
+    def value_bytes(self) -> int:
+        return self.heads * self.keys * self.value_size * self.itemsize
+
+    @property
     def key_bytes(self) -> int:
         """Of the keys and the values."""
         return self.heads * self.keys * (self.key_size + self.value_size) * self.itemsize

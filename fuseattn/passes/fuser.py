@@ -168,7 +168,8 @@ class Fuser:
         return (_is_torchs(candidate) or not candidate.has_softmax) and is_small and not self._options.batch_invariant
 
     def _planner(self, candidate: Candidate) -> Planner:
-        return Planner(self._sizes, self._options, self._hardware, allows_tf32=not _is_torchs(candidate))
+        allows_tf32, has_tangents = not _is_torchs(candidate), candidate.second.result.step.has_tangents
+        return Planner(self._sizes, self._options, self._hardware, allows_tf32, has_tangents)
 
     def _check_gain(self, found: Match, planner: Planner) -> None:
         eager_bytes = self._traffic.eager_bytes(found.region | found.bypassed)

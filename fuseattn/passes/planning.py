@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from ..cost.decisions import FEW_QUERIES, pays_to_absorb, pays_to_fuse, pays_to_keep_residual, pays_to_read_in_place
+from ..cost.decisions import (
+    FEW_QUERIES,
+    pays_to_absorb,
+    pays_to_average_values,
+    pays_to_fuse,
+    pays_to_keep_residual,
+    pays_to_read_in_place,
+)
 from ..cost.describe import describe
 from ..cost.gpus import KIB, Gpu
 from ..cost.problem import Problem
@@ -17,6 +24,7 @@ from ..ir.analysis.masks import find_mask
 from ..ir.analysis.tiles import key_ranges
 from ..ir.dtypes import DType
 from ..ir.expr import walk
+from ..ir.hidden_rows import may_hide_rows_by_padding, with_mean_of_values
 from ..ir.policy import Policy
 from ..options import Options
 from .match.result import Attention
@@ -55,8 +63,24 @@ class Planner:
     options: Options
     hardware: Hardware
     allows_tf32: bool  # a matmul does where torch's setting says so, but SDPA never does
+    has_tangents: bool
 
     def plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
+        _, estimate, problem = plain = self._plan(attention)
+        spec = self._may_average_values(attention) and with_mean_of_values(attention.spec, len(attention.slots.tensors))
+        if not (spec and pays_to_average_values(problem, estimate, self.hardware.gpu_of(attention.device))):
+            return plain
+        choice, estimate, problem = self._plan(replace(attention, spec=spec))
+        estimate = replace(estimate, hbm_bytes=estimate.hbm_bytes + problem.value_bytes)
+        return replace(choice, averages_values=True), estimate, problem
+
+    def _may_average_values(self, attention: Attention) -> bool:
+        """The mean has no derivatives here, and a copy from `fuse` may be asked for them at any call."""
+        is_differentiated = attention.trains or self.has_tangents or not self.options.is_for_inductor
+        is_plain = not (is_differentiated or self.options.batch_invariant or attention.sharding.mesh is not None)
+        return is_plain and self.hardware.plans_kernels(attention.device) and may_hide_rows_by_padding(attention.spec)
+
+    def _plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
         problem, gpu = self._problem(attention), self.hardware.gpu_of(attention.device)
         if (estimate := self._fastest(attention)) is None:
             raise no_kernel_fits(self.options.variant, gpu)

@@ -98,7 +98,7 @@ def tiling_of(fusion: Fusion) -> Tiling:
     )
     schedule = fusion.choice.schedule_tile
     return Tiling(
-        find_mask(attention.spec.score),
+        find_mask(fusion.choice.spec_of(attention).score),
         (batch, head, group, queries, keys),
         schedule or fusion.estimate.tile,
         tuple(map(example, attention.slots.scalars)),

@@ -69,13 +69,13 @@ def _backward(fusion: Fusion) -> Backward:
 
 def _call(fusion: Fusion) -> Call:
     attention, choice, example = fusion.attention, fusion.choice, fusion.traffic.sizes.example
-    spec = replace(attention.spec, tf32=choice.tf32, residual=choice.residual)
-    spec = core(spec) if attention.trains else spec
+    spec = core(choice.spec_of(attention)) if attention.trains else choice.spec_of(attention)
     q, k, v = (_operand(fusion, which) for which in range(3))
     tensors = [
         _meta([*map(example, value.shape)], [*map(example, value.strides)], value.dtype)
         for value in attention.slots.tensors
     ]
+    tensors += [q.new_empty((*q.shape[:2], v.shape[4]), dtype=torch.float32)] * choice.averages_values
     scalars = [*map(example, attention.slots.scalars)]
     schedule = None
     if tile := choice.schedule_tile:

@@ -53,7 +53,7 @@ def _result_bytes(fusion: Fusion) -> int:
 
 
 def _residual_bytes(fusion: Fusion) -> int:
-    spec = core(replace(fusion.attention.spec, residual=fusion.choice.residual))
+    spec = core(fusion.choice.spec_of(fusion.attention))
     return _rows(fusion) * 4 * residual_words(spec, fusion.problem.value_size)
 
 

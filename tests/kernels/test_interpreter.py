@@ -16,6 +16,7 @@ pytest.importorskip("triton")
         ("test_conformance.py", "not hopper"),
         ("test_lazy_walk.py", ""),
         ("../runtime/test_calibration.py", ""),
+        ("../passes/test_hidden_rows.py", "alike and gated"),
         ("test_arithmetic.py", ""),
         ("test_gradient_accuracy.py", ""),
         ("test_float32.py", ""),

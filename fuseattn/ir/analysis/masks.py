@@ -44,6 +44,13 @@ def without_mask(score: Expr) -> Expr:
     return _separate(score)[1]
 
 
+def hides_keys_alike(score: Expr) -> bool:
+    """Whether all hidden keys get one finite score: by replacement, or in a sum that rounds their own away."""
+    mask, scores = find_mask(score), {found.scores for found in _hiding_conditions(score, hiding_threshold(score))}
+    is_constant = len(scores) == 1 and all(-math.inf < least == most for least, most in scores)
+    return is_constant and mask.anchor is mask.keep is mask.full
+
+
 def hiding_threshold(score: Expr) -> float:
     in_float16 = any(expr.dtype is DType.FLOAT16 or expr in _FLOAT16_MIN for expr in walk(score))
     return HIDDEN_IN_FLOAT16 if in_float16 else HIDDEN
@@ -54,7 +61,7 @@ def _separate(score: Expr) -> tuple[Mask, Expr]:
     """The mask, and the score without it."""
     keep, unmasked, ceilings = TRUE, score, []
     threshold = hiding_threshold(score)
-    for visible, given_visible, ceiling in _hiding_conditions(score, threshold):
+    for visible, given_visible, (_, ceiling) in _hiding_conditions(score, threshold):
         unmasked = given_visible
         keep = all_of(keep, visible)
         ceilings.append(ceiling)
@@ -79,7 +86,7 @@ def _separate(score: Expr) -> tuple[Mask, Expr]:
 class _Hiding(NamedTuple):
     visible: Expr  # a condition that visible keys meet
     score: Expr  # given that, and all earlier such conditions
-    ceiling: float  # the most that a key which fails it can score
+    scores: Interval  # of the keys that fail it
 
 
 def _hiding_conditions(score: Expr, threshold: float) -> Iterator[_Hiding]:
@@ -99,10 +106,10 @@ def _hiding_conditions(score: Expr, threshold: float) -> Iterator[_Hiding]:
 def _hiding_by(condition: Expr, score: Expr, threshold: float) -> _Hiding | None:
     small = (threshold / 16, -threshold / 16)
     for hidden_when in (False, True):
-        ceiling = _bounds_given(substitute(score, {condition: const(hidden_when)}), small, small)[1]
-        if ceiling <= threshold:
+        scores = _bounds_given(substitute(score, {condition: const(hidden_when)}), small, small)
+        if scores[1] <= threshold:
             visible = negate(condition) if hidden_when else condition
-            return _Hiding(visible, substitute(score, {condition: const(not hidden_when)}), ceiling)
+            return _Hiding(visible, substitute(score, {condition: const(not hidden_when)}), scores)
     return None
 
 

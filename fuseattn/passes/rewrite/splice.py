@@ -14,8 +14,10 @@ from ...ir.analysis.masks import Mask, find_mask
 from ...ir.build import rewrite
 from ...ir.dtypes import TORCH_DTYPES
 from ...ir.expr import Expr, load, scalar
+from ...ir.hidden_rows import with_mean_of_values
 from ...ir.policy import Policy
 from ...ir.primitives import Scalar
+from ...ir.spec import Spec
 from ...ir.text import mask_text, parse_policy, parse_spec, spec_text
 from ...torch_private.dynamo import guards_are_checked
 from ..index.lowering import Slots
@@ -53,6 +55,13 @@ class Choice:
     residual: bool = False
     passes_tangents: bool = False
     readout_tile: tuple[int, int] | None = None  # of the schedule of any second pass
+    averages_values: bool = False  # whether the operator takes their mean too: see `ir/hidden_rows.py`
+
+    def spec_of(self, attention: Attention) -> Spec:
+        """The one that the operator is given."""
+        averaged = with_mean_of_values(attention.spec, len(attention.slots.tensors)) if self.averages_values else None
+        spec = averaged or attention.spec
+        return replace(spec, tf32=self.tf32, residual=self.residual, passes_tangents=self.passes_tangents)
 
 
 class Site(NamedTuple):
@@ -233,12 +242,11 @@ def _emit_call(
             check,
             functools.partial(emit_check, check=check, attention=attention, followed=match.bypassed),
         )
-    spec = replace(attention.spec, tf32=choice.tf32, residual=choice.residual, passes_tangents=choice.passes_tangents)
-    arguments = (
-        *operands,
-        *_captured(emit, attention.slots, device, attention.sharding),
-        spec_text(spec, choice.policy),
-    )
+    spec, (tensors, scalars) = choice.spec_of(attention), _captured(emit, attention.slots, device, attention.sharding)
+    if choice.averages_values:
+        mean = emit.call(aten.mean.dim, operands[2], [2, 3], dtype=torch.float32)
+        tensors.append(emit.call(aten.expand.default, mean, emit.shape(map(axes.size, ("batch", "head", "feature")))))
+    arguments = *operands, tensors, scalars, spec_text(spec, choice.policy)
     if attention.sharding.sequence:
         layout = [*(choice.schedule_tile or ())], *_ranks_of(emit, attention), choice.link_bandwidth
         return emit.call(torch.ops.fuseattn.sharded_attention.default, *arguments, *layout, _may_be_overwritten(match))
@@ -249,7 +257,7 @@ def _emit_call(
         )
     if choice.schedule_tile is None:
         return attend(*arguments)
-    mask, slots = _own_slots(find_mask(attention.spec.score), attention.slots)
+    mask, slots = _own_slots(find_mask(spec.score), attention.slots)
     read = frozenset().union(*(root.reads for root in mask.roots)) | {"query", "key"}
     sizes = tuple(axes.size(name) if name in read else 1 for name in ("batch", "head", "group", "query", "key"))
     tile = list(choice.schedule_tile)
