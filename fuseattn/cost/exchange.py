@@ -6,6 +6,7 @@ Every rank must choose alike, so the choice takes an H100's rate, and nothing of
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -63,6 +64,9 @@ class ShardedProblem:
     itemsize: int
     shares: Sequence[Sequence[float]]  # of the scores that are computed, for each part's queries and each part's keys
 
+    def __hash__(self) -> int:
+        return hash((self.sizes, *self.queries, *self.keys, *itertools.chain(*self.shares)))
+
     def scores(self, reader: int, owner: int) -> float:
         return self.queries[reader] * self.keys[owner] * self.shares[reader][owner]
 
@@ -85,6 +89,7 @@ class Exchange(NamedTuple):
     bytes_sent: int  # by the rank that sends the most
 
 
+@functools.lru_cache(maxsize=256)
 def fastest_exchange(chunks: ShardedProblem, bandwidth: float) -> Exchange:
     ranks = len(chunks.keys) // 2
     problem = chunks.dealt(in_order(ranks))

@@ -42,7 +42,7 @@ UNLIKE = {
 
 @pytest.fixture
 def at_any_size(monkeypatch, planned_for_a_gpu):
-    monkeypatch.setattr(planning, "pays_to_average_values", lambda *_: True)
+    monkeypatch.setattr(planning, "pays_to_average_values", mock.Mock(return_value=True))
     monkeypatch.setattr(planning, "_MIN_SCHEDULED_KEYS", 0)
 
 
@@ -76,12 +76,12 @@ def test_values_that_a_batch_shares_and_dynamic_lengths_under_inductor(at_any_si
         return (q @ k.mT).masked_fill((j > i) | (j < start[:, None, None, None]), LOWEST).softmax(-1) @ v
 
     compiled = torch.compile(program, backend="fuseattn", dynamic=True)
-    with torch.no_grad(), mock.patch.object(planning, "pays_to_average_values", return_value=True) as pays:
-        for queries, keys in ((40, 70), (90, 150)):
-            q, k, v, _ = padded(queries=queries, keys=keys, kv_heads=4)
-            args = q, k, v[:1], torch.tensor([0, keys - 9], device=DEVICE)
+    for queries, keys, stance in ((40, 70, "default"), (90, 150, "fail_on_recompile")):
+        q, k, v, _ = padded(queries=queries, keys=keys, kv_heads=4)
+        args = q, k, v[:1], torch.tensor([0, keys - 9], device=DEVICE)
+        with torch.compiler.set_stance(stance):
             assert_like_eager(compiled(*args), program, args)
-    assert pays.call_count == 1
+    assert planning.pays_to_average_values.called
 
 
 @pytest.mark.gpu

@@ -245,7 +245,8 @@ def _emit_call(
     spec, (tensors, scalars) = choice.spec_of(attention), _captured(emit, attention.slots, device, attention.sharding)
     if choice.averages_values:
         mean = emit.call(aten.mean.dim, operands[2], [2, 3], dtype=torch.float32)
-        tensors.append(emit.call(aten.expand.default, mean, emit.shape(map(axes.size, ("batch", "head", "feature")))))
+        shape = emit.shape([axes.size(name) for name in ("batch", "head", "feature")])
+        tensors.append(emit.call(aten.expand.default, mean, shape))
     arguments = *operands, tensors, scalars, spec_text(spec, choice.policy)
     if attention.sharding.sequence:
         layout = [*(choice.schedule_tile or ())], *_ranks_of(emit, attention), choice.link_bandwidth
