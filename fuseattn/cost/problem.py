@@ -41,7 +41,8 @@ class Problem:
     masked_by_data: bool = False  # if so, `density` is only a bound
     unequal_sequences: int = 0  # their number, where each may have another number of keys to visit
     packable: bool = True  # whether a group's heads share a mask, and so can share a tile
-    tma: bool = True  # whether the operands' layouts suit Hopper's copy engine
+    tma: bool = True  # whether the operands' layouts suit the copy engine
+    is_interpreted: bool = False  # whether Triton's interpreter will run it, which has no Gluon
     score_operations: int = 1  # for each score in a tile that the mask leaves whole
     score_loads: int = 0  # loads that differ from score to score, in any tile
     key_loads: int = 0  # loads that differ from key to key, in any tile
@@ -50,6 +51,7 @@ class Problem:
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide
     has_softmax: bool = True  # if not, the scores are the weights
     exact_softmax: bool = False  # whether the lazy softmax is ruled out, by a use of the true maximum or by dropout
+    has_headroom: bool = False  # whether a weight may grow far past one: it is bfloat16, and takes no gradient
     latent: bool = False  # whether the values are part of the keys, and `key_size` counts only the rest
     batch_invariant: bool = False
     deterministic: bool = False  # whether gradients must be summed in a fixed order
@@ -64,6 +66,12 @@ class Problem:
         return not self.latent and max(self.key_size, self.value_size) > NARROW_HEAD_SIZE
 
     @property
+    def suits_lazy_walk(self) -> bool:
+        """A bias may rise without limit along the keys, and padding may hide whole rows. Such walks are made twice."""
+        is_only_scaled = self.score_operations <= 1 and not (self.score_loads or self.key_loads or self.on_values)
+        return self.has_headroom and self.itemsize == 2 and is_only_scaled and not self.exact_softmax
+
+    @property
     def summed_size(self) -> int:
         """The length of a dot product."""
         return self.key_size + self.value_size * self.latent
@@ -72,6 +80,10 @@ class Problem:
     def query_bytes(self) -> int:
         """Of the queries and the result."""
         return self.heads * self.group * self.queries * (self.summed_size + self.value_size) * self.itemsize
+
+    @property
+    def value_bytes(self) -> int:
+        return self.heads * self.keys * self.value_size * self.itemsize
 
     @property
     def key_bytes(self) -> int:

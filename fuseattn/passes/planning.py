@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from ..cost.decisions import FEW_QUERIES, pays_to_absorb, pays_to_fuse, pays_to_keep_residual, pays_to_read_in_place
+from ..cost.decisions import (
+    FEW_QUERIES,
+    pays_to_absorb,
+    pays_to_average_values,
+    pays_to_fuse,
+    pays_to_keep_residual,
+    pays_to_read_in_place,
+)
 from ..cost.describe import describe
 from ..cost.gpus import KIB, Gpu
 from ..cost.problem import Problem
 from ..cost.roofline import Estimate
+from ..ir.analysis.affine import suits_sdpa_on_a_gpu
 from ..ir.analysis.masks import find_mask
 from ..ir.analysis.tiles import key_ranges
 from ..ir.dtypes import DType
 from ..ir.expr import walk
+from ..ir.hidden_rows import may_hide_rows_by_padding, with_mean_of_values
 from ..ir.policy import Policy
 from ..options import Options
 from .match.result import Attention
@@ -54,8 +63,24 @@ class Planner:
     options: Options
     hardware: Hardware
     allows_tf32: bool  # a matmul does where torch's setting says so, but SDPA never does
+    has_tangents: bool
 
     def plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
+        _, estimate, problem = plain = self._plan(attention)
+        spec = self._may_average_values(attention) and with_mean_of_values(attention.spec, len(attention.slots.tensors))
+        if not (spec and pays_to_average_values(problem, estimate, self.hardware.gpu_of(attention.device))):
+            return plain
+        choice, estimate, problem = self._plan(replace(attention, spec=spec))
+        estimate = replace(estimate, hbm_bytes=estimate.hbm_bytes + problem.value_bytes)
+        return replace(choice, averages_values=True), estimate, problem
+
+    def _may_average_values(self, attention: Attention) -> bool:
+        """The mean has no derivatives here, and a copy from `fuse` may be asked for them at any call."""
+        is_differentiated = attention.trains or self.has_tangents or not self.options.is_for_inductor
+        is_plain = not (is_differentiated or self.options.batch_invariant or attention.sharding.mesh is not None)
+        return is_plain and self.hardware.plans_kernels(attention.device) and may_hide_rows_by_padding(attention.spec)
+
+    def _plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
         problem, gpu = self._problem(attention), self.hardware.gpu_of(attention.device)
         if (estimate := self._fastest(attention)) is None:
             raise no_kernel_fits(self.options.variant, gpu)
@@ -74,12 +99,23 @@ class Planner:
         may_step = varies and not (attention.trains or attention.spec.latent) and self.options.variant != "prefill"
         dynamic_kv_len = may_step and not (problem.is_wide and self.hardware.fastest(problem, gpu, "decode") is None)
         is_rounded = has_kernels and attention.trains and attention.spec.dtype.is_half and attention.spec.has_softmax
+        policy = Policy(
+            variant=self.options.variant,
+            autotune=self.options.autotune,
+            batch_invariant=invariant,
+            dynamic_kv_len=dynamic_kv_len,
+            fp8=problem.fp8,
+            uncalibrated=not self.options.calibrate,
+        )
+        # torch's kernel, which keeps no residual, may win such a site.
+        is_contested = self.options.calibrate and not gpu.is_measured and suits_sdpa_on_a_gpu(attention.spec, policy)
+        may_keep_residual = is_rounded and is_whole and not is_contested
         choice = Choice(
-            Policy(self.options.variant, self.options.autotune, invariant, dynamic_kv_len, problem.fp8),
+            policy,
             tile if scans else None,
             float(self.options.link_bandwidth),
             tf32=self.allows_tf32 and torch.float32 in attention.dtypes,
-            residual=is_rounded and is_whole and pays_to_keep_residual(problem, estimate.seconds, gpu),
+            residual=may_keep_residual and pays_to_keep_residual(problem, estimate.seconds, gpu),
             readout_tile=_DIVISIBLE_TILE if may_be_long and has_kernels and problem.queries > FEW_QUERIES else None,
         )
         return choice, estimate, problem
