@@ -12,9 +12,7 @@ FEW_QUERIES = 32
 _TOLERATED_TRAFFIC, _LAUNCHES_SAVED = 2, 2  # repeated reads often come from the L2 cache
 _BOTH_PASSES = 4  # in the time of the forward pass
 _RESIDUAL_COST, _RESIDUAL_SHARE = 9, 0.03  # its measured time as bytes an element, and the most that it may add
-_AVERAGING_SHARE = (
-    1 / 8
-)  # the most that it may add. Padding on the left then saves about half, and other padding nothing
+_AVERAGING_SHARE = 1 / 8  # the most that it may add. With padding on the left, it saves about half
 
 
 def may_gain_from_decode(problem: Problem, gpu: Gpu) -> bool:

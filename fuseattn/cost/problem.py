@@ -69,7 +69,8 @@ class Problem:
     def suits_lazy_walk(self) -> bool:
         """A bias may rise without limit along the keys, and padding may hide whole rows. Such walks are made twice."""
         is_only_scaled = self.score_operations <= 1 and not (self.score_loads or self.key_loads or self.on_values)
-        return self.has_headroom and self.itemsize == 2 and is_only_scaled and not self.exact_softmax
+        may_grow = self.has_headroom and self.itemsize == 2 and not self.exact_softmax
+        return may_grow and is_only_scaled and not self.masked_by_data
 
     @property
     def summed_size(self) -> int:

@@ -34,6 +34,7 @@ class Estimate:
     summary: str  # of the configuration, for the report
     sets_schedule_tile: bool = False  # whether a schedule should have its very tile, which may not divide the usual one
     repeats_key_work: bool = False  # whether it would compute K and V anew for each tile of queries
+    has_plain_softmax: bool = True  # whether it makes no lazy walk, and takes no cubic for an exponential
     score_passes: int = 1  # how often its kernels compute each score
     score_crossings: int = 0  # how often they write or read one in HBM
 

@@ -108,7 +108,8 @@ class Planner:
             uncalibrated=not self.options.calibrate,
         )
         # torch's kernel, which keeps no residual, may win such a site.
-        is_contested = self.options.calibrate and not gpu.is_measured and suits_sdpa_on_a_gpu(attention.spec, policy)
+        is_timed = self.options.calibrate and not (gpu.is_measured or torch.are_deterministic_algorithms_enabled())
+        is_contested = is_timed and suits_sdpa_on_a_gpu(attention.spec, policy)
         may_keep_residual = is_rounded and is_whole and not is_contested
         choice = Choice(
             policy,

@@ -31,6 +31,7 @@ class Compiler:
     def __init__(self) -> None:
         # A failure is kept too, so that each new length does not spend seconds on it.
         self._builds: dict[Hashable, Built | str] = {}
+        self.checked: set[Hashable] = set()  # the builds that `calibration.py` has found right
 
     def built(self, step: KernelStep, args: Sequence[Any], device: torch.device) -> Built:
         """The step's kernel, for these values of its arguments and for any that Triton would treat alike."""

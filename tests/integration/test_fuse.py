@@ -300,3 +300,18 @@ def test_a_saved_program_keeps_the_check_of_its_dtypes(strict):
 def test_a_copy_compiles_as_one_graph():
     (model, fused), args = fused_attention(), inputs()
     assert_like_eager(torch.compile(fused, backend="aot_eager", fullgraph=True)(*args), model, args)
+
+
+def test_a_copy_is_exported_again_with_a_named_dim():
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return (q @ k.mT).softmax(-1) @ v
+
+    def qkv(length):
+        return tuple(torch.randn(2, 3, length, 16) for _ in "qkv")
+
+    args, shapes = qkv(9), ({2: torch.export.Dim("length", max=512)},) * 3
+    fused, report = fuseattn.fuse(torch.export.export(Attention(), args, dynamic_shapes=shapes).module(), args)
+    exported, longer = torch.export.export(fused, args, dynamic_shapes=shapes), qkv(70)
+    assert report.sites[0].fused
+    torch.testing.assert_close(exported.module()(*longer), Attention()(*longer))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend
 
 import fuseattn
 from dispatchers import changed
@@ -165,12 +166,20 @@ def test_autocast_does_not_reach_into_a_shortcut(the_long_way):
 
 
 @pytest.mark.parametrize("backend", gpu_kernels.WITH_STATISTICS)
-def test_the_gpu_kernels_are_called_as_their_schemas_say(backend, monkeypatch):
-    monkeypatch.setattr(gpu_kernels, "choice", lambda *_: backend)
+def test_the_gpu_kernels_are_called_as_their_schemas_say(backend):
     q, k, v = qkv(40, 56, heads=4, kv_heads=2, dtype=torch.float16, device="meta")
-    out, lse = gpu_kernels.forward(q, k, v, False, 0.5)
-    gradients = gpu_kernels.backward(out, q, k, v, out, lse, False, 0.5)
+    out, lse = gpu_kernels.forward(call := gpu_kernels.Sdpa(q, k, v, False, 0.5), backend)
+    gradients = gpu_kernels.backward(call, backend, out, lse, out)
     assert [x.shape for x in (out, lse, *gradients)] == [q.shape, q.shape[:3], q.shape, k.shape, v.shape]
+
+
+def test_cudnn_is_given_the_result_and_its_gradient_in_the_layout_of_q(monkeypatch):
+    monkeypatch.setattr(gpu_kernels, "aten", aten := mock.Mock())
+    q, out, d_out = torch.randn(2, 40, 3, 4, 16)[:, :, 0].transpose(1, 2), *torch.randn(2, 2, 4, 40, 16)
+    gpu_kernels.backward(gpu_kernels.Sdpa(q, q, q, False, 1.0), SDPBackend.CUDNN_ATTENTION, out, out[..., 0], d_out)
+    given = aten._scaled_dot_product_cudnn_attention_backward.call_args.args
+    assert given[0].stride() == given[4].stride() == torch.empty_like(q).stride()
+    assert torch.equal(given[0], d_out) and torch.equal(given[4], out)
 
 
 @pytest.mark.gpu

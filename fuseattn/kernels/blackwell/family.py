@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...cost.gpus import Gpu
 from ...cost.limits import fits_schedule, fits_shared_memory
@@ -33,7 +34,8 @@ def _fits(config: BlackwellConfig, problem: Problem, gpu: Gpu) -> bool:
 
 
 def estimate(config: BlackwellConfig, problem: Problem, gpu: Gpu) -> Estimate:
-    return roofline(execution(config, problem, gpu), problem, gpu)
+    found = roofline(execution(config, problem, gpu), problem, gpu)
+    return replace(found, has_plain_softmax=not (config.lazy or config.polynomial))
 
 
 BLACKWELL = Family("blackwell", "prefill", candidates, estimate, launch_plan, stand_ins=((9, 0),))

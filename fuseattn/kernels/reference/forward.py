@@ -13,8 +13,8 @@ from .blocks import Rows, all_rows, blocks, store_results
 
 
 def run(call: Call) -> None:
-    if call.device.type == "cuda" and not is_core(call.spec) and sdpa.takes(call):
-        sdpa.forward(call)
+    if call.device.type == "cuda" and not is_core(call.spec) and (backend := sdpa.backend_for(call)) is not None:
+        sdpa.forward(call, backend)
         return
     with torch.autocast(call.device.type, enabled=False):
         for rows in fused.forward(call):

@@ -11,71 +11,76 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ...ir.analysis.affine import Affine, affine_form, suits_sdpa_on_a_gpu
+from ...ir.analysis.affine import affine_form, suits_sdpa_on_a_gpu
 from ...ir.training import is_core
 from ...torch_private import attention
+from ...torch_private.attention import Sdpa
 from ..backward.call import Backward
 from ..call import Call
 from .blocks import all_rows, operand, with_contiguous_rows
 
-_FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+_FUSED = (*attention.WITH_STATISTICS, SDPBackend.EFFICIENT_ATTENTION)
 
 
-def takes(call: Call | Backward) -> bool:
+def backend_for(call: Call | Backward) -> SDPBackend | None:
+    """None if no fused kernel takes the call."""
     site = call if isinstance(call, Call) else call.forward
-    if not suits_sdpa_on_a_gpu(site.spec, site.policy) or site.q.dtype != site.v.dtype or site.dynamic_kv_len:
-        return False
+    if not suits_sdpa_on_a_gpu(site.spec, site.policy) or site.q.dtype != site.v.dtype:
+        return None
+    if not is_core(site.spec):
+        return backend if (backend := attention.choice(_with_enough_heads(_sdpa_of(site)))) in _FUSED else None
     if isinstance(call, Backward) and (call.d_sum is not None or call.d_tensors or site.out.dtype != site.q.dtype):
-        return False
-    q, k, v = _operands(site)
-    if is_core(site.spec):
-        return attention.choice(q, k, v, _form(site).is_causal) in attention.WITH_STATISTICS and q.shape[-1] % 8 == 0
-    return attention.choice(q, *_as_a_kernel_needs(q, k, v, _form(site)), _form(site).is_causal) in _FUSED
+        return None
+    is_padded = site.q.shape[4] % 8 != 0  # by SDPA, and not by the kernels' own operators
+    return (
+        backend
+        if not is_padded and (backend := attention.choice(_sdpa_of(site))) in attention.WITH_STATISTICS
+        else None
+    )
 
 
-def forward(call: Call) -> None:
-    form, (q, k, v) = _form(call), _operands(call)
+def forward(call: Call, backend: SDPBackend) -> None:
     with torch.autocast(call.device.type, enabled=False):
         if is_core(call.spec):
-            out, lse = attention.forward(q, k, v, form.is_causal, form.scale)
+            out, lse = attention.forward(_sdpa_of(call), backend)
             call.row_out[..., 0], call.row_out[..., 1] = lse.unflatten(1, call.q.shape[1:3]), 1.0
         else:
-            k, v = _as_a_kernel_needs(q, k, v, form)
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=form.is_causal, scale=form.scale, enable_gqa=True)
+            q, k, v, is_causal, scale = _with_enough_heads(_sdpa_of(call))
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, enable_gqa=True)
     _fill(call.out, out)
     if call.copy is not None:
         call.copy.copy_(call.out)
 
 
-def backward(call: Backward) -> None:
-    site, form = call.forward, _form(call.forward)
+def backward(call: Backward, backend: SDPBackend) -> None:
+    site = call.forward
     lse = (site.row_out[..., 0] + site.row_out[..., 1].log()).flatten(1, 2)
-    out, d_out = (with_contiguous_rows(x.flatten(1, 2)) for x in (site.out, call.d_out))
-    found = attention.backward(d_out, *_operands(site), out, lse, form.is_causal, form.scale)
+    found = attention.backward(_sdpa_of(site), backend, _readable(site.out), lse, _readable(call.d_out))
     for gradient, value in zip((call.d_q, call.d_k, call.d_v), found, strict=True):
         if gradient is not None:
             _fill(gradient, value)
 
 
-def _form(call: Call) -> Affine:
-    form = affine_form(call.spec, call.policy)
+def _sdpa_of(call: Call) -> Sdpa:
+    form, rows = affine_form(call.spec, call.policy), all_rows(call)
     assert form is not None
-    return form
+    keys = *rows[:2], slice(0, 1), slice(0, call.k.shape[3])
+    q, k, v = (_readable(operand(call, n, keys if n else rows)) for n in range(3))
+    return Sdpa(q, k, v, form.is_causal, form.scale)
 
 
-def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """Shaped (batch, head, length, feature)."""
-    batch, heads, _, _ = rows = all_rows(call)
-    keys = batch, heads, slice(0, 1), slice(0, call.k.shape[3])
-    q, k, v = (with_contiguous_rows(operand(call, n, keys if n else rows).flatten(1, 2)) for n in range(3))
-    return q, k, v
+def _readable(x: Tensor) -> Tensor:
+    """With one axis of heads. The kernels fault on rows that do not start on 16 bytes, which torch never checks."""
+    x = with_contiguous_rows(x.flatten(1, 2))
+    starts = x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:3])
+    return x if all(start % 16 == 0 for start in starts) else x.clone(memory_format=torch.contiguous_format)
 
 
-def _as_a_kernel_needs(q: Tensor, k: Tensor, v: Tensor, form: Affine) -> tuple[Tensor, Tensor]:
+def _with_enough_heads(call: Sdpa) -> Sdpa:
     """The one kernel for float32 and for older GPUs knows no grouped heads."""
-    if q.shape[1] == k.shape[1] or attention.choice(q, k, v, form.is_causal) in _FUSED:
-        return k, v
-    return k.repeat_interleave(q.shape[1] // k.shape[1], 1), v.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    if (group := call.q.shape[1] // call.k.shape[1]) == 1 or attention.choice(call) in _FUSED:
+        return call
+    return call._replace(k=call.k.repeat_interleave(group, 1), v=call.v.repeat_interleave(group, 1))
 
 
 def _fill(result: Tensor, value: Tensor) -> None:

@@ -317,6 +317,11 @@ class Emitter:
         real = [axis for axis, size in enumerate(value.shape) if size != 1]
         by_stride = iter(sorted(real, key=lambda axis: -strides[axis]))
         order = [next(by_stride) if axis in real else axis for axis in range(len(strides))]
+        is_dynamic = not all(isinstance(size, int) for size in value.shape)
+        if order == sorted(order) and is_dynamic and node.target is aten.reshape.default:
+            # torch 2.11 gives merged axes a stride like Min(16*L, 48*L), whose guards refuse a named `export.Dim`.
+            flat = self.call(aten.reshape.default, self.call(aten.contiguous.default, node.args[0]), [-1])
+            return self.call(aten.reshape.default, flat, node.args[1])
         if order == sorted(order):
             return self.call(aten.contiguous.default, node)
         node = self.call(aten.contiguous.default, self.call(aten.permute.default, node, order))

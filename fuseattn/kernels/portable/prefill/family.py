@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ....cost.gpus import Gpu
 from ....cost.problem import Problem, power_of_two
@@ -28,7 +29,7 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
 
 
 def estimate(config: PortableConfig, problem: Problem, gpu: Gpu) -> Estimate:
-    return roofline(config.execution(problem, gpu), problem, gpu)
+    return replace(roofline(config.execution(problem, gpu), problem, gpu), has_plain_softmax=not config.lazy)
 
 
 PORTABLE = Family("portable", "prefill", candidates, estimate, launch_plan)
