@@ -5,21 +5,22 @@ from __future__ import annotations
 import math
 
 from ...cost.gpus import Gpu
-from ...cost.problem import ceil_div, power_of_two
+from ...cost.problem import ceil_div
 from ..call import Call
 from ..codegen.source import site_source
 from ..common.signature import Grid
-from ..common.site_plan import given_schedule, key_walk, site_arguments
+from ..common.site_plan import given_schedule, site_arguments
 from ..common.tma_plan import descriptor, fetchable
 from ..launch_plan import Constants, LaunchPlan, PlainDescriptor
 from ..plan_builder import PlanBuilder
-from ..portable.prefill.plan import copy_result
+from ..portable.prefill.plan import copy_result, prefill_tiles
 from .arguments import Tiles
 from .config import ROWS, WARPS, BlackwellConfig
 
 
 def launch_plan(config: BlackwellConfig, call: Call, gpu: Gpu) -> LaunchPlan:
-    plan, tiles = PlanBuilder(call.bindings()), _tiles(config, call)
+    plan, shared = PlanBuilder(call.bindings()), prefill_tiles(call, ROWS, config.keys, config.lazy)
+    tiles = Tiles(**vars(shared), polynomial=config.polynomial, specialised=config.specialised)
     site = site_arguments(plan, call, tiles.needs_bounds_check)
     k, v = fetchable(plan, "k"), fetchable(plan, "v")
     _, heads, groups, queries, _ = call.q.shape
@@ -40,17 +41,3 @@ def launch_plan(config: BlackwellConfig, call: Call, gpu: Gpu) -> LaunchPlan:
     )
     copy_result(plan)
     return plan.finish()
-
-
-def _tiles(config: BlackwellConfig, call: Call) -> Tiles:
-    key_size, value_size = call.k.shape[4], call.v.shape[4]
-    return Tiles(
-        **key_walk(call, ROWS, config.keys)._asdict(),
-        key_size=key_size,
-        key_width=power_of_two(key_size),
-        value_size=value_size,
-        value_width=power_of_two(value_size),
-        lazy=config.lazy,
-        polynomial=config.polynomial,
-        specialised=config.specialised,
-    )

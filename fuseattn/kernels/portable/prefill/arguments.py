@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Tiles:
+class PrefillTiles:
+    """What the Blackwell kernel has too."""
+
     rows: int  # of a tile of scores: queries, times `packed` heads
     keys: int  # its columns
     needs_bounds_check: bool  # whether a tile can reach past the last key
@@ -16,9 +18,13 @@ class Tiles:
     key_width: int  # the same, padded to a power of two
     value_size: int
     value_width: int
+    lazy: bool  # whether prefill makes a lazy walk
+
+
+@dataclass(frozen=True)
+class Tiles(PrefillTiles):
     stages: int  # tiles of K and V in flight
     precision: str  # how float32 operands are multiplied: see `Call.precision`
-    lazy: bool  # whether prefill makes a lazy walk
     packed: int  # heads of a group that share a tile's rows, in decode
     merge_parts: int  # partial states that the merge takes at once: a power of two, or zero for no merge
     stream_k_sequences: int  # their number, padded to a power of two, or zero for split-K

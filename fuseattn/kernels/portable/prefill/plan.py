@@ -15,7 +15,7 @@ from ...common.signature import Grid
 from ...common.site_plan import given_schedule, key_walk, site_arguments
 from ...launch_plan import Constants, LaunchPlan
 from ...plan_builder import PlanBuilder
-from .arguments import Tiles
+from .arguments import PrefillTiles, Tiles
 from .config import PortableConfig
 
 
@@ -39,18 +39,24 @@ def launch_plan(config: PortableConfig, call: Call, gpu: Gpu) -> LaunchPlan:
     return plan.finish()
 
 
-def tiles_of(config: PortableConfig, call: Call) -> Tiles:
-    """With no packing and no splits."""
+def prefill_tiles(call: Call, rows: int, keys: int, lazy: bool) -> PrefillTiles:
     key_size, value_size = call.k.shape[4], call.v.shape[4]
-    return Tiles(
-        **key_walk(call, config.rows, config.keys)._asdict(),
+    return PrefillTiles(
+        **key_walk(call, rows, keys)._asdict(),
         key_size=key_size,
         key_width=power_of_two(key_size),
         value_size=value_size,
         value_width=power_of_two(value_size),
+        lazy=lazy,
+    )
+
+
+def tiles_of(config: PortableConfig, call: Call) -> Tiles:
+    """With no packing and no splits."""
+    return Tiles(
+        **vars(prefill_tiles(call, config.rows, config.keys, config.lazy)),
         stages=config.stages,
         precision=call.precision,
-        lazy=config.lazy,
         packed=1,
         merge_parts=0,
         stream_k_sequences=0,
