@@ -36,6 +36,7 @@ from ..torch_private.dynamo import (
     watching_jagged_sdpa,
 )
 from ..torch_private.fakes import allowing_meta_constants
+from ..torch_private.tensors import forgetting_meshes
 from .backend import Backend, split_options
 from .install import installed_options
 
@@ -53,7 +54,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     options = split_options(None, options_of(model))[0]
     model, *copies = private_copies([uncompiled(model), *args, *kwargs.values()])
     args, kwargs = tuple(copies[: len(args)]), dict(zip(kwargs, copies[len(args) :], strict=True))
-    return Report([finding.site for finding in survey(model, args, kwargs, options=options)])
+    with forgetting_meshes():
+        return Report([finding.site for finding in survey(model, args, kwargs, options=options)])
 
 
 def options_of(model: Callable[..., Any]) -> Mapping[str, Any]:

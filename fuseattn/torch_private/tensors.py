@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -46,3 +47,15 @@ def sdpa_has_a_ring(tensor: Tensor) -> bool:
     """Whether torch's context parallelism has replaced SDPA for the type of this DTensor."""
     handlers = type(tensor)._op_dispatcher._custom_op_handlers  # type: ignore[attr-defined]
     return torch.ops.aten._scaled_dot_product_flash_attention.default in handlers
+
+
+@contextlib.contextmanager
+def forgetting_meshes() -> Iterator[None]:
+    """DTensor caches its results' placements with their mesh, and would give a copy of one to later results."""
+    try:
+        yield
+    finally:
+        if "torch.distributed.tensor" in sys.modules:
+            from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+            _clear_sharding_prop_cache()

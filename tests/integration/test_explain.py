@@ -241,3 +241,20 @@ def test_a_transformers_model_on_the_meta_device():
     with torch.no_grad():
         (site,) = fuseattn.explain(model, torch.zeros(1, 512, dtype=torch.long, device="meta")).sites
     assert (site.fused, site.mask) == (True, "key <= query")
+
+
+@pytest.mark.parametrize("axis", [1, 2], ids=["heads", "sequence"])
+def test_later_dtensors_keep_the_users_own_mesh(axis, request):
+    """With a copy of it in a result, torch 2.14 cannot compile the backward pass, under any backend."""
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def program(q, k, v):
+        return scores(q, k).softmax(-1) @ v * 3
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    mesh = init_device_mesh("cpu", (4,))
+    args = [DTensor.from_local(x, mesh, [Shard(axis)]).requires_grad_() for x in qkv(16, batch=1, heads=4)]
+    assert fuseattn.explain(program, *args).sites[0].fused
+    assert program(*args).device_mesh is mesh
