@@ -7,7 +7,7 @@ from ..primitives.mailboxes import mailbox
 from ..primitives.matmuls import ROWS, zeros
 from . import split_dk_dv, split_keys
 from .d_q import load_carried, send_d_q, start_d_q
-from .results import send_result
+from .results import joined, send_result
 from .state import Counts, Item, Progress, Warpgroup, Work, collect_item, first_own_key
 
 
@@ -42,8 +42,9 @@ def _sweep(
 def _sweep_item(wg: Warpgroup, work: Work, counts: Counts) -> Progress:
     tiles: gl.constexpr = wg.tiles
     holds_both: gl.constexpr = tiles.owned > ROWS
-    d_k = zeros(tiles.key_width) if holds_both or wg.number == 1 else None
-    d_v = zeros(tiles.value_width) if holds_both or wg.number == 0 else None
+    k, v = wg.channels.keys.both_tiles(work.key_slot)
+    d_k = [zeros(chunk.shape[1]) for chunk in k] if holds_both or wg.number == 1 else None
+    d_v = [zeros(chunk.shape[1]) for chunk in v] if holds_both or wg.number == 0 else None
     progress, steps = Progress(d_k, d_v, counts, last_place=gl.to_tensor(-1)), work.item.steps
     if d_v is None:  # this warpgroup sees no scores, and so no mask
         progress = _sweep(wg, work, progress, steps.first, steps.end, False)
@@ -66,7 +67,9 @@ def _store(wg: Warpgroup, item: Item, total: gl.tensor, target: gl.base_value) -
 def _finish_item(wg: Warpgroup, work: Work, progress: Progress) -> None:
     if wg.tiles.computes_d_q and wg.number == 0:  # one product is left: see `d_q.py`
         carried = load_carried(wg, work, progress.last_place) if wg.tiles.d_q_exit == "carry" else None
-        _store(wg, work.item, progress.d_v, wg.outputs.d_v)  # while the other warpgroup catches up
+        _store(
+            wg, work.item, joined(progress.d_v, wg.tiles.value_width), wg.outputs.d_v
+        )  # while the other warpgroup catches up
         wg.exchange.await_turn(progress.counts.queries, 0)
         d_q = await_matmuls(0, start_d_q(wg, work, progress.counts.queries, carried))
         wg.channels.keys.release_slot(work.key_slot)
@@ -74,9 +77,9 @@ def _finish_item(wg: Warpgroup, work: Work, progress: Progress) -> None:
     else:
         wg.channels.keys.release_slot(work.key_slot)
         if progress.d_v is not None:
-            _store(wg, work.item, progress.d_v, wg.outputs.d_v)
+            _store(wg, work.item, joined(progress.d_v, wg.tiles.value_width), wg.outputs.d_v)
     if progress.d_k is not None:
-        _store(wg, work.item, progress.d_k * wg.site.factor, wg.outputs.d_k)
+        _store(wg, work.item, joined(progress.d_k, wg.tiles.key_width) * wg.site.factor, wg.outputs.d_k)
 
 
 @jit

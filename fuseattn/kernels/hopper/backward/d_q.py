@@ -15,20 +15,25 @@ from ...common.coordinates import KV_LEN
 from ..primitives.gluon import barrier, fence_async_shared, gl, jit, tma, tma_add, warpgroup_mma
 from ..primitives.matmuls import ROWS, opaque_to_compiler, zeros
 from .operands import k_and_v
-from .results import send_result
+from .results import padded, send_result
 from .state import Step, Warpgroup, Work, locate_step
 
 _FLAT = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @jit
+def _own_features(wg: Warpgroup, k: gl.tuple) -> gl.shared_memory_descriptor:
+    """One of K's two chunks, or half of its only one. Where the features are too few for that, all."""
+    own = k[wg.number % len(k)]
+    return own.slice(wg.number * own.shape[1] // 2, own.shape[1] // 2, dim=1) if own.shape[1] > ROWS else own
+
+
+@jit
 def start_d_q(wg: Warpgroup, work: Work, count: gl.tensor, carried: gl.tensor) -> gl.base_value:
-    """Half of the features, or where those are too few, half of the queries. `carried` may be None."""
-    k, _ = k_and_v(wg, work, count)
+    """Some of the features, or all of them for half of the queries. `carried` may be None."""
+    k = _own_features(wg, k_and_v(wg, work, count)[0])
     d_scores = wg.exchange.buffers.index(opaque_to_compiler((count + (wg.number - 1)) & 1, count))
-    if k.shape[1] > ROWS:
-        k = k.slice(wg.number * k.shape[1] // 2, k.shape[1] // 2, dim=1)
-    else:
+    if wg.tiles.key_width == ROWS:
         d_scores = d_scores.slice(wg.number * ROWS, ROWS, dim=1)
     total = zeros(k.shape[1]) if carried is None else carried
     return warpgroup_mma(d_scores.permute([1, 0]), k, total, use_acc=carried is not None, is_async=True)
@@ -49,21 +54,22 @@ def place_of(wg: Warpgroup, step: Step, number: gl.tensor) -> gl.tensor:
 def load_carried(wg: Warpgroup, work: Work, place: gl.tensor) -> gl.tensor:
     """The sum over the earlier tiles of keys."""
     exists = (work.item.first_key > 0) & (place >= 0)
-    flat = gl.load(_carried_block(wg, work, place), exists, 0.0, cache_modifier=".cg")
-    square = flat.reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([ROWS, ROWS])
-    return gl.convert_layout(square, zeros(ROWS).type.layout, assert_trivial=True)
+    width: gl.constexpr = _own_features(wg, wg.channels.keys.both_tiles(work.key_slot)[0]).shape[1]
+    flat = gl.load(_carried_block(wg, work, place, width), exists, 0.0, cache_modifier=".cg")
+    tile = flat.reshape([width // 8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([ROWS, width])
+    return gl.convert_layout(tile, zeros(width).type.layout, assert_trivial=True)
 
 
 @jit
 def send_d_q(wg: Warpgroup, work: Work, d_q: gl.tensor, place: gl.tensor) -> None:
     """A place of -1 drops it."""
     if wg.tiles.d_q_exit == "accumulate" or wg.tiles.d_q_exit == "atomics":
-        _accumulate(wg, d_q, place)
+        _accumulate(wg, padded(d_q, ROWS), place)
     elif place >= 0:
         if wg.tiles.d_q_exit == "carry" and work.item.first_key + wg.tiles.owned < wg.captured[KV_LEN]:
-            gl.store(_carried_block(wg, work, place), _flattened(d_q), cache_modifier=".cg")
+            gl.store(_carried_block(wg, work, place, d_q.shape[1]), _flattened(d_q), cache_modifier=".cg")
         else:
-            _store(wg, work, d_q, place)
+            _store(wg, work, padded(d_q, ROWS), place)
 
 
 @jit
@@ -77,10 +83,10 @@ def _store(wg: Warpgroup, work: Work, d_q: gl.tensor, number: gl.tensor) -> None
 
 
 @jit
-def _carried_block(wg: Warpgroup, work: Work, number: gl.tensor) -> gl.tensor:
+def _carried_block(wg: Warpgroup, work: Work, number: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
     """`dq_carried` is shaped (step, program, warpgroup, element)."""
     block = ((number - work.item.steps.first) * gl.num_programs(0) + gl.program_id(0)) * 2 + wg.number
-    return wg.outputs.dq_carried + block.to(gl.int64) * (ROWS * ROWS) + gl.arange(0, ROWS * ROWS, _FLAT)
+    return wg.outputs.dq_carried + block.to(gl.int64) * (ROWS * ROWS) + gl.arange(0, ROWS * WIDTH, _FLAT)
 
 
 @jit

@@ -13,7 +13,7 @@ from ...backward.config import RESERVED_BYTES, Tiling, backward_estimate, with_s
 from ...family import Family
 from ...portable.backward.config import dq_tiling
 from ..primitives.tma_plan import takes_hopper
-from .config import HopperBackwardConfig, hopper_widths
+from .config import HopperBackwardConfig, hopper_chunks, hopper_widths
 from .plan import launch_plan
 
 _ATTAINED_RATE = 0.55
@@ -56,11 +56,12 @@ def _fitting(problem: Problem, gpu: Gpu, carries: bool = False) -> Iterator[Hopp
         return
     rows = 64 * 128 // width
     staged = (2, 1, 0) if problem.staged_itemsize else (0,)
-    buffers = ((2, 2), (3, 1), (2, 1))
+    buffers = ((3, 2), (2, 2), (3, 1), (2, 1))
+    held = sum(map(sum, hopper_chunks(problem.key_size, problem.value_size)))
     in_place = carries or problem.keys <= 128
     ways = (False,) if in_place else (True, False)
     for staged_stages, by_tma, (stages, key_stages) in itertools.product(staged, ways, buffers):
-        operands = 4 * width * (128 * key_stages + stages * rows)
+        operands = 2 * held * (128 * key_stages + stages * rows)
         stored = 256 if by_tma else 128
         exchanged = 2 * 2 * 128 * rows + 2 * 64 * stored
         fetched = rows * (4 * stages * problem.row_words + staged_stages * 128 * problem.staged_itemsize)

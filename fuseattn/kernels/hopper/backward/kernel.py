@@ -7,7 +7,7 @@ from ...backward.arguments import RowGrid
 from ...backward.row_stats import fetched_words
 from ...common.coordinates import head_of, rows_of
 from ...common.signature import Operand, ScheduleTable
-from ..primitives.channels import allocate_barriers, allocate_channel
+from ..primitives.channels import allocate_barriers, allocate_channel, chunks_of
 from ..primitives.gluon import fence_async_shared, gl, jit
 from ..primitives.mailboxes import allocate_mailboxes
 from ..primitives.matmuls import ROWS
@@ -19,10 +19,14 @@ from .state import Channels, Exchange, Loader, Outputs, Warpgroup
 
 @jit
 def fuseattn_hopper_backward(
-    q: gl.base_value,
-    k: gl.base_value,
-    v: gl.base_value,
-    d_out: gl.base_value,
+    q_first: gl.base_value,
+    q_rest: gl.base_value,
+    k_first: gl.base_value,
+    k_rest: gl.base_value,
+    v_first: gl.base_value,
+    v_rest: gl.base_value,
+    d_out_first: gl.base_value,
+    d_out_rest: gl.base_value,
     row_stats: gl.base_value,
     staged: gl.base_value,
     d_q: gl.base_value,
@@ -42,8 +46,10 @@ def fuseattn_hopper_backward(
 
     `d_q` and `dq_carried` are as `Outputs` has them, and `staged` is None where nothing is staged.
     """
-    keys = allocate_channel((k, v), tiles.key_stages, tiles.owned, READERS=2, ONLY_MATMULS=True)
-    queries = allocate_channel((q, d_out), tiles.stages, tiles.step, READERS=2)  # threads read the `row_stats`
+    q, d_out = chunks_of(q_first, q_rest), chunks_of(d_out_first, d_out_rest)
+    k, v = chunks_of(k_first, k_rest), chunks_of(v_first, v_rest)
+    keys = allocate_channel(k, tiles.key_stages, tiles.owned, READERS=2, ONLY_MATMULS=True, second=v)
+    queries = allocate_channel(q, tiles.stages, tiles.step, READERS=2, second=d_out)  # threads read the `row_stats`
     stats = gl.allocate_shared_memory(gl.float32, [tiles.stages * fetched_words(site), tiles.step], row_stats.layout)
     staged_channel = None
     if staged is not None:
@@ -51,7 +57,7 @@ def fuseattn_hopper_backward(
     buffers = gl.allocate_shared_memory(gl.float32, [2, tiles.store_bytes // 16, 256], gl.NVMMASharedLayout(0, 32, 2))
     outputs, exchange = Outputs(d_k, d_v, d_q, dq_carried, buffers), None
     if tiles.computes_d_q or tiles.owned == ROWS:
-        shared = gl.allocate_shared_memory(q.dtype, [2, tiles.owned, tiles.step], gl.NVMMASharedLayout(128, 16, 2))
+        shared = gl.allocate_shared_memory(keys.dtype, [2, tiles.owned, tiles.step], gl.NVMMASharedLayout(128, 16, 2))
         exchange = Exchange(shared, allocate_barriers(2, 1))
     channels = Channels(keys, queries, stats, staged_channel, allocate_mailboxes(1))
     grid, schedule = RowGrid(*grid), ScheduleTable(*schedule)

@@ -20,9 +20,9 @@ from ...common.tma_plan import descriptor, fetchable
 from ...launch_plan import Buffer, Constants, Descriptor, LaunchPlan, TensorRef
 from ...plan_builder import view
 from ...portable.backward.plan import query_gradient
-from ..primitives.tma_plan import WARPGROUP_ROWS, batch_shares_a_matrix, staged_descriptor
+from ..primitives.tma_plan import WARPGROUP_ROWS, batch_shares_a_matrix, chunk_descriptors, staged_descriptor
 from .arguments import Order, QueryShape, Tiles
-from .config import HopperBackwardConfig, hopper_widths
+from .config import HopperBackwardConfig, hopper_chunks, hopper_widths
 
 _DQ_BLOCK = (16, 256)  # 64 queries by 64 features of `dq_accum`
 
@@ -37,6 +37,7 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
     run, forward = begin(call, config), call.forward
     plan, rows = run.plan, config.dk_dv.step
     width, value_width = hopper_widths(forward.k.shape[4], forward.v.shape[4])
+    key_chunks, value_chunks = hopper_chunks(forward.k.shape[4], forward.v.shape[4])
     staged = matrix_load(forward.spec.score) if config.staged_stages else None
     source = gradient_source(forward.spec, run.site.on_hopper(staged))
     d_q = _query_gradient(run, config, width)
@@ -58,10 +59,10 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
     plan.launch(
         f"{__package__}.kernel:fuseattn_hopper_backward",
         programs,
-        descriptor(fetchable(plan, "q"), rows, width),
-        descriptor(fetchable(plan, "k"), tiles.owned, width),
-        descriptor(fetchable(plan, "v"), tiles.owned, value_width),
-        descriptor(fetchable(plan, "d_out"), rows, value_width),
+        *chunk_descriptors(fetchable(plan, "q"), rows, key_chunks),
+        *chunk_descriptors(fetchable(plan, "k"), tiles.owned, key_chunks),
+        *chunk_descriptors(fetchable(plan, "v"), tiles.owned, value_chunks),
+        *chunk_descriptors(fetchable(plan, "d_out"), rows, value_chunks),
         _in_blocks(run.row_stats, (rows,)),
         staged_descriptor(plan, forward, rows, WARPGROUP_ROWS) if staged else None,
         d_q.argument,

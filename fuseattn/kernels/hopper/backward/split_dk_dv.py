@@ -8,10 +8,10 @@ Only warpgroup 0 evaluates the score, so only it has masked steps.
 
 from ...backward.row_stats import DELTA_WORD
 from ...codegen.helpers import select
-from ..primitives.gluon import await_matmuls, gl, jit, warpgroup_mma
+from ..primitives.gluon import await_matmuls, gl, jit
 from ..primitives.matmuls import ROWS, as_operand, widened
 from .d_q import place_of, send_d_q, start_d_q
-from .operands import await_step, k_and_v, q_and_d_out, start_product
+from .operands import await_step, k_and_v, q_and_d_out, start_adding, start_product
 from .scores import gradients_of, row_stat, tile_of, weights_of
 from .state import Counts, Progress, Step, Warpgroup, Work
 
@@ -68,8 +68,8 @@ def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, 
     else:
         d_scores = _share_d_scores(wg, work, step, await_matmuls(0, start_product(v, d_out)))
         left, right, total = d_scores, q, progress.d_k
-    left = as_operand(left, total)
-    total = warpgroup_mma(left, right, total, is_async=True)
+    left = as_operand(left, total[0])
+    total = start_adding(total, left, right)
     if wg.tiles.computes_d_q:
         d_q = start_d_q(wg, work, count, None)
     total, _ = await_matmuls(1 if wg.tiles.computes_d_q else 0, total, left)

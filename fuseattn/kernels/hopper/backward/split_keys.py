@@ -4,10 +4,10 @@
 """
 
 from ...backward.row_stats import DELTA_WORD
-from ..primitives.gluon import await_matmuls, gl, jit, warpgroup_mma
+from ..primitives.gluon import await_matmuls, gl, jit
 from ..primitives.matmuls import ROWS, as_operand
 from .d_q import load_carried, place_of, send_d_q, start_d_q
-from .operands import await_step, k_and_v, q_and_d_out, start_product
+from .operands import await_step, k_and_v, q_and_d_out, rows_of_chunks, start_adding, start_product
 from .scores import gradients_of, row_stat, tile_of, weights_of
 from .state import Counts, Progress, Step, Warpgroup, Work
 
@@ -17,7 +17,8 @@ def _start_products(wg: Warpgroup, work: Work, count: gl.tensor, FIRST: gl.const
     """The dot products and dP, for some of the step's queries."""
     q, d_out = q_and_d_out(wg, count, FIRST, SIZE)
     k, v = k_and_v(wg, work, count)
-    return start_product(k.slice(wg.number * ROWS, ROWS), q), start_product(v.slice(wg.number * ROWS, ROWS), d_out)
+    dots = start_product(rows_of_chunks(k, wg.number * ROWS, ROWS), q)
+    return dots, start_product(rows_of_chunks(v, wg.number * ROWS, ROWS), d_out)
 
 
 @jit
@@ -64,35 +65,35 @@ def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, 
     count, staged_count = progress.counts
     step = await_step(wg, work, number, progress.counts)
     dots, d_weights = _start_products(wg, work, count, 0, part)
-    weights, d_scores = _gradients(wg, work, step, await_matmuls(1, dots), d_weights, MASKED, 0)
+    weights, d_scores = _gradients(wg, work, step, await_matmuls(len(d_v), dots), d_weights, MASKED, 0)
     parts = (d_scores,)
     if part < tiles.step:
         q, d_out = q_and_d_out(wg, count, 0, part)
-        weights, d_scores = as_operand(weights, d_v), as_operand(d_scores, d_k)
-        d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
-        d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
+        weights, d_scores = as_operand(weights, d_v[0]), as_operand(d_scores, d_k[0])
+        d_v = start_adding(d_v, weights, d_out)
+        d_k = start_adding(d_k, d_scores, q)
         dots, d_weights = _start_products(wg, work, count, part, part)
-        dots, d_v, d_k, _, _ = await_matmuls(1, dots, d_v, d_k, weights, d_scores)
+        dots, d_v, d_k, _, _ = await_matmuls(len(d_v), dots, d_v, d_k, weights, d_scores)
         weights, d_scores = _gradients(wg, work, step, dots, d_weights, MASKED, part)
         parts += (d_scores,)
     if tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
         wg.channels.staged.release(staged_count, wg.number)
         staged_count += 1
     q, d_out = q_and_d_out(wg, count, tiles.step - part, part)
-    weights, d_scores = as_operand(weights, d_v), as_operand(d_scores, d_k)
+    weights, d_scores = as_operand(weights, d_v[0]), as_operand(d_scores, d_k[0])
     carried = load_carried(wg, work, last_place if wg.number == 0 else number) if tiles.d_q_exit == "carry" else None
-    d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
+    d_v = start_adding(d_v, weights, d_out)
     if tiles.computes_d_q:
         _share_d_scores(wg, parts, count)
         d_q = start_d_q(wg, work, count, carried)
-        d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
-        d_q, d_v, _ = await_matmuls(1, d_q, d_v, weights)
+        d_k = start_adding(d_k, d_scores, q)
+        d_q, d_v, _ = await_matmuls(len(d_k), d_q, d_v, weights)
         place = place_of(wg, step, number)
         send_d_q(wg, work, d_q, last_place if wg.number == 0 else place)
         d_k, _ = await_matmuls(0, d_k, d_scores)
         last_place = place
     else:
-        d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
+        d_k = start_adding(d_k, d_scores, q)
         d_v, d_k, _, _ = await_matmuls(0, d_v, d_k, weights, d_scores)
     wg.channels.queries.release(count)
     return Progress(d_k, d_v, Counts(count + 1, staged_count), last_place)

@@ -120,8 +120,8 @@ class Step(NamedTuple):
 class Progress:
     """What a warpgroup carries from step to step."""
 
-    d_k: gl.tensor  # an accumulator, or None if the other warpgroup holds it
-    d_v: gl.tensor
+    d_k: gl.tuple  # an accumulator for each chunk, or None if the other warpgroup holds them
+    d_v: gl.tuple
     counts: Counts  # of the next step
     last_place: gl.tensor  # of the previous step's dQ, or -1 before an item's first: see `place_of`
 

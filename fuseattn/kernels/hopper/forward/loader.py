@@ -61,7 +61,7 @@ def _send_item(loader: Loader, item: Item, item_count: gl.tensor) -> None:
         if loader.site.q_piece:
             hand_over(q.filled.index(slot))
         else:
-            q.fetch(slot, item.at, first_query, 0, CHUNKS=True)
+            q.fetch(slot, item.at, first_query, 0)
 
 
 @jit
@@ -75,7 +75,7 @@ def _send_end(loader: Loader, item_count: gl.tensor) -> None:
 
 @jit
 def _send_tile(channel: Channel, count: gl.tensor, tile: KeyTile) -> None:
-    channel.fetch(channel.await_free(count), head_of_tile(tile), tile.first_key, 0, CHUNKS=True)
+    channel.fetch(channel.await_free(count), head_of_tile(tile), tile.first_key, 0)
 
 
 @jit

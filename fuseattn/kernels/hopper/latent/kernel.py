@@ -54,7 +54,7 @@ def fuseattn_hopper_latent(
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
     q_for_values = gl.allocate_shared_memory(v.dtype, [ROWS, tiles.value_width], swizzled)
     q_for_keys = gl.allocate_shared_memory(v.dtype, [ROWS, tiles.key_width], swizzled)
-    cache = allocate_channel((v, k), tiles.stages, tiles.keys, READERS=2, ONLY_MATMULS=True)
+    cache = allocate_channel((v,), tiles.stages, tiles.keys, READERS=2, ONLY_MATMULS=True, second=(k,))
     exchange = Exchange(
         weights=gl.allocate_shared_memory(v.dtype, [ROWS, tiles.keys], swizzled),
         rows=gl.allocate_shared_memory(gl.float32, [2, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),

@@ -7,8 +7,10 @@ Each side counts the tiles that it has handled. Tile n lies in stage n % stages,
 in phase n // stages % 2.
 """
 
+from collections.abc import Iterable
+
 from ...codegen.contract import Head
-from .gluon import aggregate, barrier, fence_async_shared, gl, jit, mbarrier, tma
+from .gluon import aggregate, barrier, constexpr_function, fence_async_shared, gl, jit, mbarrier, tma
 
 
 @jit
@@ -26,6 +28,17 @@ def allocate_buffers(descriptors: gl.tuple, SLOTS: gl.constexpr, HEIGHT: gl.cons
         gl.allocate_shared_memory(d.dtype, [SLOTS, 1, 1, 1, HEIGHT, d.block_type.shape[-1]], d.layout)
         for d in descriptors
     ]
+
+
+@jit
+def chunks_of(first: gl.base_value, rest: gl.base_value) -> gl.tuple:
+    """From a kernel's two arguments for a tensor: see `chunk_descriptors`."""
+    return (first,) if rest is None else (first, rest)
+
+
+@constexpr_function
+def _total(numbers: Iterable[int]) -> int:
+    return sum(numbers)
 
 
 @jit
@@ -47,16 +60,17 @@ def hand_over(signal: gl.shared_memory_descriptor, pred: gl.tensor = True) -> No
 
 @aggregate
 class Channel:
-    """A slot holds one or two tiles, which share its barriers.
+    """A slot holds a tile of one tensor or of two, which share its barriers.
 
-    Two are either tiles of two tensors, or the chunks of one. WGMMA wants sizes that are powers of two, so 80 features
-    are held as 64 + 16. Where each warpgroup gets tiles of its own, a stage has a slot for each, which `W` selects.
+    WGMMA wants sizes that are powers of two, so a tile of 80 features is held in two chunks, of 64 and 16. Where each
+    warpgroup gets tiles of its own, a stage has a slot for each, which `W` selects.
     """
 
-    sources: gl.tuple  # a TMA descriptor for each tile of a slot
+    sources: gl.tuple  # a TMA descriptor for each chunk of a slot
     buffers: gl.tuple  # likewise, each indexed by the slot
     filled: gl.shared_memory_descriptor  # a barrier for each slot
     free: gl.shared_memory_descriptor
+    first_chunks: gl.constexpr  # how many of the chunks are the first tensor's
     stages: gl.constexpr
     slots_per_stage: gl.constexpr
     only_matmuls: gl.constexpr  # whether WGMMA alone reads it, and no thread
@@ -72,8 +86,14 @@ class Channel:
 
     @jit
     def tiles(self, slot: gl.tensor) -> gl.tuple:
-        """As matrices."""
+        """Its chunks, as matrices."""
         return [buffer.index(slot).reshape([buffer.shape[-2], buffer.shape[-1]]) for buffer in self.buffers]
+
+    @jit
+    def both_tiles(self, slot: gl.tensor) -> gl.tuple:
+        """The chunks of the first tensor, and those of the second."""
+        chunks = self.tiles(slot)
+        return chunks[: self.first_chunks], chunks[self.first_chunks :]
 
     @jit
     def await_free(self, count: gl.tensor, W: gl.constexpr = 0) -> gl.tensor:
@@ -83,22 +103,13 @@ class Channel:
         return slot
 
     @jit
-    def fetch(
-        self,
-        slot: gl.tensor,
-        at: Head,
-        row: gl.tensor,
-        column: gl.tensor,
-        CHUNKS: gl.constexpr = False,
-        MORE_BYTES: gl.constexpr = 0,
-    ) -> None:
+    def fetch(self, slot: gl.tensor, at: Head, row: gl.tensor, column: gl.tensor, MORE_BYTES: gl.constexpr = 0) -> None:
         """Starts to fill a slot. Its barrier also waits for `MORE_BYTES`, which the caller must copy."""
-        first: gl.constexpr = self.sources[0].block_type
-        second_bytes: gl.constexpr = self.sources[1].block_type.nbytes if len(self.sources) == 2 else 0
         filled = self.filled.index(slot)
-        mbarrier.expect(filled, first.nbytes + second_bytes + MORE_BYTES)
+        mbarrier.expect(filled, _total([source.block_type.nbytes for source in self.sources]) + MORE_BYTES)
         for n in gl.static_range(len(self.sources)):
-            corner = [at.batch, at.head, at.group, row, column + n * first.shape[-1] if CHUNKS else column]
+            first_column = column if n == 0 or n == self.first_chunks else column + self.buffers[n - 1].shape[-1]
+            corner = [at.batch, at.head, at.group, row, first_column]
             tma.async_copy_global_to_shared(self.sources[n], corner, filled, self.buffers[n].index(slot))
 
     @jit
@@ -129,18 +140,20 @@ class Channel:
 
 @jit
 def allocate_channel(
-    sources: gl.tuple,
+    first: gl.tuple,
     STAGES: gl.constexpr,
     HEIGHT: gl.constexpr,
     READERS: gl.constexpr = 1,
     SLOTS_PER_STAGE: gl.constexpr = 1,
     ONLY_MATMULS: gl.constexpr = False,
+    second: gl.tuple = None,
 ) -> Channel:
-    """A slot is free once `READERS` warpgroups have released it."""
+    """For the descriptors of each tensor's chunks. A slot is free once `READERS` warpgroups have released it."""
+    sources = first if second is None else first + second
     slots: gl.constexpr = STAGES * SLOTS_PER_STAGE
     buffers = allocate_buffers(sources, slots, HEIGHT)
     filled, free = allocate_barriers(slots, 1), allocate_barriers(slots, READERS)
-    return Channel(sources, buffers, filled, free, STAGES, SLOTS_PER_STAGE, ONLY_MATMULS, sources[0].dtype)
+    return Channel(sources, buffers, filled, free, len(first), STAGES, SLOTS_PER_STAGE, ONLY_MATMULS, sources[0].dtype)
 
 
 @jit
