@@ -1,4 +1,4 @@
-"""The calls that forward kernels serve: an attention, its weights, its tangent, and the scan of a mask.
+"""The calls that forward kernels serve: an attention, its weights or tangent, a relative shift, and a mask's scan.
 
 Every kind of call has a `device`, `bindings` that name its arguments for a `LaunchPlan`, and a `cache_key`. Calls with
 equal keys share a plan.
@@ -115,6 +115,18 @@ class Matrix(Call):
 
     def cache_key(self) -> Hashable:
         return Matrix, super().cache_key()
+
+
+@dataclass(frozen=True)
+class Shifted(Call):
+    """A call that stores q[i] . k[first + j - i] at (i, j) of `out`, or zero where K has no such row."""
+
+    @property
+    def first(self) -> int:
+        return self.captured.scalars[0]
+
+    def cache_key(self) -> Hashable:
+        return Shifted, super().cache_key()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from . import attention, core, readouts  # noqa: F401  (they define the operators)
+from . import attention, core, readouts, shifts  # noqa: F401  (they define the operators)
 
 
 def _matmul_flops(q: torch.Size, v: torch.Size) -> tuple[int, int]:
@@ -28,6 +28,11 @@ def _forward_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: A
 @register_flop_formula(torch.ops.fuseattn.weights)
 def _weights_flops(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
     return _matmul_flops(q, k)[0]
+
+
+@register_flop_formula(torch.ops.fuseattn.shifted_products)
+def _shifted_flops(left: torch.Size, right: torch.Size, first: int, queries: int, keys: int, **_: Any) -> int:
+    return 2 * math.prod(left) * keys
 
 
 @register_flop_formula(torch.ops.fuseattn.attention_backward)

@@ -17,6 +17,7 @@ from ..torch_private.tensors import sdpa_has_a_ring
 from .absorb.caches import with_cache_loads
 from .absorb.epilogue import with_epilogue
 from .absorb.prologue import with_prologues
+from .absorb.shifts import with_shifted_products
 from .listing.lookalikes import is_feed_forward
 from .listing.outline import Outline
 from .match.contractions import Candidate
@@ -149,6 +150,8 @@ class Fuser:
             before = self._next_step.get(candidate.second.result)
             widest = with_epilogue(plain, candidate, self._sizes, siblings, before, planner.pays)
             widest = with_prologues(self._with_cache_loads(plain, widest, planner), self._sizes, planner.pays)
+            if self._options.is_for_inductor and self._hardware.plans_kernels(first.device):  # it has no derivatives
+                widest = with_shifted_products(widest, self._sizes)
             if widest is not plain:
                 with contextlib.suppress(Refusal):
                     return splice(widest)

@@ -17,11 +17,12 @@ from ..cost.problem import Problem
 from ..errors import logger, warn_of_fallback
 from ..kernels import devices
 from ..kernels.backward.call import Backward
-from ..kernels.call import Call, Matrix, Scan, Tangent
+from ..kernels.call import Call, Matrix, Scan, Shifted, Tangent
 from ..kernels.common.schedule_plan import scan_plan
 from ..kernels.family import Plan
 from ..kernels.launch_plan import LaunchPlan
 from ..kernels.portable.matrix.plan import matrix_plan
+from ..kernels.portable.shifted.plan import shifted_plan
 from ..kernels.portable.tangent.plan import tangent_plan
 from ..kernels.problems import problem_of
 from ..kernels.reference import backward, forward, schedule, tangent
@@ -35,10 +36,15 @@ _REFERENCE: dict[type, Launch] = {
     Backward: backward.run,
     Scan: schedule.run,
     Matrix: forward.store_weights,
+    Shifted: forward.store_shifted,
     Tangent: tangent.run,
 }
 # The kinds of call that have one kernel, and so no families.
-_PLANS: dict[type, Callable[[Any, Gpu], LaunchPlan]] = {Matrix: matrix_plan, Tangent: tangent_plan}
+_PLANS: dict[type, Callable[[Any, Gpu], LaunchPlan]] = {
+    Matrix: matrix_plan,
+    Shifted: shifted_plan,
+    Tangent: tangent_plan,
+}
 _MAX_PREPARED = 2048  # every length of a prompt makes an entry
 _this_thread = threading.local()
 

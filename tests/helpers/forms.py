@@ -405,3 +405,10 @@ def with_jvp(program):
         return torch.func.jvp(of_floats, (*floats,), (*[x.nan_to_num(0, 0, 0).sin() for x in floats],))
 
     return differentiated
+
+
+def with_relative_shift(q, k, v, table):
+    """As in Transformer-XL. The table has a row for each distance."""
+    b, h, n, _ = q.shape
+    shifted = torch.nn.functional.pad(q @ table.mT, (1, 0)).view(b, h, -1, n)[:, :, 1:].view(b, h, n, -1)
+    return ((q @ k.mT + shifted[..., : k.shape[2]]) * q.shape[3] ** -0.5).softmax(-1) @ v

@@ -21,6 +21,7 @@ pytest.importorskip("triton")
         ("test_gradient_accuracy.py", ""),
         ("test_float32.py", ""),
         ("test_tangent.py", ""),
+        ("test_shifted.py", ""),
         ("test_wide.py", ""),
         ("test_sharded.py", "not alibi"),
         ("../passes/test_caches.py", "(-1- and not latent) or (16-1- and tensor)"),

@@ -1,4 +1,4 @@
-"""One softmax over keys from several tensors, and the relative shift."""
+"""One softmax over keys from several tensors."""
 
 from math import inf
 
@@ -96,24 +96,3 @@ def test_parts_that_make_no_whole_are_declined(rest):
 
     sites = run_fused(program, *arguments()).sites
     assert sites and not any(site.fused for site in sites)
-
-
-SHIFTS = {
-    "pad": lambda x: F.pad(x, (1, 0)),
-    "cat": lambda x: torch.cat([x.new_zeros(*x.shape[:3], 1), x], -1),
-}
-
-
-@pytest.mark.parametrize("padded", SHIFTS.values(), ids=SHIFTS)
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_the_relative_shift_is_an_index_into_its_matmul(padded, dynamic):
-    def program(q, k, v, relative):
-        b, h, n, _ = q.shape
-        shifted = padded(q @ relative.mT).view(b, h, 2 * n, n)[:, :, 1:].view(b, h, n, 2 * n - 1)
-        return ((q @ k.mT + shifted[..., :n]) / 4).softmax(-1) @ v
-
-    args = *qkv(40), torch.randn(3, 79, 16)
-    backend = assert_fuses(program, *args, dynamic=dynamic)
-    spec = backend.calls("attention")[0].args[5]
-    assert "where" not in spec and "remainder" not in spec
-    assert_trains(program, *args, dynamic=dynamic)

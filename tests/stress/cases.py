@@ -10,8 +10,9 @@ import torch
 
 from caches import CACHES, in_pages, latent, over_cache
 from dispatchers import forcing, forcing_backward, of
-from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_jvp, with_readout
+from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_jvp, with_readout, with_relative_shift
 from fuseattn.passes import planning
+from support import Recording
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 PLANS = {
@@ -65,6 +66,13 @@ class Case:
         if self.forward == "latent":
             program, store = _LATENT[self.form]
             return program, (q, lengths[:1] if self.form == "equal" else lengths, value_size, *store(k))
+        if self.form == "relative_shift":
+            return with_relative_shift, (
+                q,
+                k,
+                v,
+                torch.randn(heads, queries + keys - 1, size, device=device).to(q.dtype),
+            )
         if self.form in READOUTS:
             return with_readout(self.form), (q, k, v)
         if self.form in CACHES:
@@ -72,6 +80,9 @@ class Case:
             return over_cache(read), (q, lengths, *stored)
         program, extras = (FORMS | LEARNED | ABSORBED | NO_SOFTMAX)[self.form](q, k)
         return with_jvp(program) if self.tangents else program, (q, k, v, *extras)
+
+    def backend(self):
+        return Recording(fp8_prefill=self.forward == "fp8", is_for_inductor=self.form == "relative_shift")
 
     @contextlib.contextmanager
     def planned(self):
@@ -317,6 +328,13 @@ GROUPS = {
             sizes=[*_alike(512, 1024, 384), (576, 64)],
         ),
     ],
+    "relative shift": _crossed(
+        Case("staged", "relative_shift", (2, 8, 8)),
+        sizes=_alike(64, 80),
+        dtype=_HALVES,
+        lengths=_RAGGED[:2],
+        layout=_ALIGNED[1:],
+    ),
     "tangents": _crossed(
         Case("hopper", "", (2, 16, 8), tangents=True),
         form=("dense", "causal", "documents"),

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 import fuseattn
-from support import Recording
 
 from .cases import GROUPS
 from .test_stress import results_of
@@ -14,7 +13,7 @@ from .test_stress import results_of
 
 def launch_on_the_cpu(case):
     program, args = case.build("cpu")
-    compiled = torch.compile(program, backend=Recording(fp8_prefill=case.forward == "fp8"), dynamic=False)
+    compiled = torch.compile(program, backend=case.backend(), dynamic=False)
     with case.planned():
         results_of(compiled, case, args, torch.empty(args[0].shape[:3].numel() * case.sizes[1]))
 

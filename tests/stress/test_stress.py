@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from support import Recording, on_hopper, widened
+from support import on_hopper, widened
 
 from .cases import CASES
 
@@ -126,7 +126,7 @@ def test_stress(case):
     other = other.as_strided(args[0].shape, args[0].stride(), args[0].storage_offset()).copy_(args[0].roll(1, 0))
     inputs = [args, (other, *args[1:])]
     upstream = torch.randn(args[0].shape[:3].numel() * case.sizes[1], device="cuda").to(case.dtype)
-    backend = Recording(fp8_prefill=case.forward == "fp8")
+    backend = case.backend()
     compiled = torch.compile(program, backend=backend, dynamic=False)
 
     with case.planned():

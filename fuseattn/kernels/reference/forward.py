@@ -7,7 +7,7 @@ import torch
 from ...ir.evaluate import evaluate
 from ...ir.reduction import SOFTMAX, WEIGHTED_SUM, KeyBlock
 from ...ir.training import is_core
-from ..call import Call, Matrix
+from ..call import Call, Matrix, Shifted
 from . import fused, sdpa
 from .blocks import Rows, all_rows, blocks, store_results
 
@@ -37,3 +37,11 @@ def store_weights(call: Matrix) -> None:
     with torch.autocast(call.device.type, enabled=False):
         for block in blocks(call, all_rows(call)):
             call.out[block.rows] = block.scores
+
+
+def store_shifted(call: Shifted) -> None:
+    (queries, columns), keys = call.out.shape[3:], call.k.shape[3]
+    key = call.first + torch.arange(columns, device=call.device) - torch.arange(queries, device=call.device)[:, None]
+    with torch.autocast(call.device.type, enabled=False):
+        products = (call.q @ call.k.mT).gather(4, key.clamp(0, keys - 1).expand_as(call.out))
+    call.out.copy_(products.where((key >= 0) & (key < keys), 0))

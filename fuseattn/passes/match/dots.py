@@ -5,6 +5,7 @@ In latent attention the keys begin with the values: they are one tensor, a conca
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from ...ir.build import apply, substitute
@@ -62,9 +63,9 @@ class DotFinder:
 
     def find(self, score: Expr, v: Operand | None, features: list[Variable]) -> Dots:
         """Without `v`, the keys are not taken to be latent."""
-        leaves = products_in(score)
-        regular = [found for leaf in leaves if (found := self._regular(leaf))]
-        if not regular or len({element.matmul for element in elements_in(score)}) < len(leaves):
+        reads = Counter(element.matmul for element in elements_in(score))  # one that is read twice can be only a bias
+        leaves = (leaf for leaf in products_in(score) if reads[leaf.value_as(MatmulElement).matmul] == 1)
+        if not (regular := [found for leaf in leaves if (found := self._regular(leaf))]):
             raise refusal.irregular_layout()
         for front, rest in (regular, regular[::-1]) if v and len(regular) == 2 else ():
             if v and (added := self._added(score, front, rest, v, features)):

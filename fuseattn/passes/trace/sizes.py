@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 
 import sympy
+import torch
 
 from ...torch_private.dynamo import guards_are_checked
 from ...torch_private.sizes import ShapeEnv, is_statically_true, size_hint
@@ -50,6 +51,13 @@ class Sizes:
         if hint.free_symbols:
             raise Refusal("a size depends on the data", "pad to a fixed length and mask the padding")
         return int(hint)
+
+    def as_number(self, size: Size) -> int | torch.SymInt:
+        """As an operator on fake tensors takes it."""
+        if isinstance(size, int):
+            return size
+        assert self._env is not None
+        return self._env.create_symintnode(size, hint=self.example(size))
 
     def count(self, sizes: Iterable[Size]) -> int:
         return math.prod(map(self.example, sizes))

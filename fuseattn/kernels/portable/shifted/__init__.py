@@ -1,0 +1,1 @@
+"""Writes the part of a matmul that a relative shift reads."""
