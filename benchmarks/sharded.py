@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fuseattn.ops.sharded import shares
+from fuseattn.ops.sharded import reshard, shares
 
 HEADS, KV_HEADS, SIZE = 32, 8, 128
 
@@ -37,6 +37,11 @@ def scanning_for_every_rank():
     return mock.patch.multiple(shares, _own_shares=of_all, all_gather=lambda x, *_: x)
 
 
+def receiving_what_it_sends():
+    """The fake group would give it uninitialised memory, on which kernels take other paths and draw other power."""
+    return mock.patch.multiple(reshard, all_to_all=lambda flat, *_: flat, awaited=lambda x: x)
+
+
 def milliseconds(tokens, wrap):
     """Of the forward pass, and of both."""
     torch.compiler.reset()
@@ -57,16 +62,19 @@ def main():
     parser.add_argument("--tokens", type=int, default=262_144)
     parser.add_argument("--ranks", type=int, default=8)
     args = parser.parse_args()
-    timing.print_heading("milliseconds", ["Runs", "Forward", "Both passes", "Both, over an even share"])
+    timing.print_heading(
+        "milliseconds", ["Runs", "Forward", "Both passes", "Forward, over an even share", "Both, over it"]
+    )
     whole = milliseconds(args.tokens, lambda x: x)
-    timing.print_row("Unsharded", *(f"{time:.1f}" for time in whole), "")
+    timing.print_row("Unsharded", *(f"{time:.1f}" for time in whole), "", "")
     for rank in range(args.ranks):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=args.ranks)
         mesh = init_device_mesh(timing.DEVICE, (args.ranks,))
         wrap = functools.partial(DTensor.from_local, device_mesh=mesh, placements=[Shard(2)])
-        with scanning_for_every_rank():
+        with scanning_for_every_rank(), receiving_what_it_sends():
             times = milliseconds(args.tokens // args.ranks, wrap)
-        timing.print_row(f"Rank {rank}", *(f"{time:.1f}" for time in times), f"{times[1] * args.ranks / whole[1]:.2f}")
+        over_a_share = (f"{time * args.ranks / total:.2f}" for time, total in zip(times, whole, strict=True))
+        timing.print_row(f"Rank {rank}", *(f"{time:.1f}" for time in times), *over_a_share)
         dist.destroy_process_group()
 
 

@@ -30,6 +30,11 @@ class Gpu:
         return self.name in ("H100", "H200")
 
     @property
+    def multiplies_from_registers(self) -> bool:
+        """By `mma.sync`, for which each warp loads both operands from shared memory."""
+        return self.capability[0] in (8, 12)
+
+    @property
     def exponentials(self) -> float:
         """A second. A multiprocessor's special-function units give 16 a clock, or 32 on sm_103."""
         return self._clocks * (32 if self.capability == (10, 3) else 16)

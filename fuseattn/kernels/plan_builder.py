@@ -51,7 +51,9 @@ class PlanBuilder:
 
     def operand(self, tensor: TensorRef | str) -> Operand:
         tensor = self.given(tensor) if isinstance(tensor, str) else tensor
-        return Operand(tensor, *self.strides(tensor))
+        batch, head, group, row, feature = self.strides(tensor)
+        in_eights = not self.dynamic_kv_len and _is_in_eights(tensor)
+        return Operand(tensor, batch, head, group, row, feature, 1 if in_eights else None)
 
     def optional_operand(self, name: str) -> Operand | None:
         return self.operand(name) if self.has(name) else None
@@ -65,6 +67,14 @@ class PlanBuilder:
 
     def finish(self) -> LaunchPlan:
         return LaunchPlan(tuple(self._steps))
+
+
+def _is_in_eights(tensor: TensorRef) -> bool:
+    """Whether its rows are aligned to eight elements, and Triton would not see that."""
+    *strides, feature_stride = tensor.strides
+    stepped = (stride for stride, size in zip(strides, tensor.shape, strict=False) if size > 1)
+    is_aligned = feature_stride == 1 and math.gcd(tensor.shape[4], *stepped) % 8 == 0
+    return is_aligned and math.gcd(tensor.shape[4], *strides) % 16 != 0
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

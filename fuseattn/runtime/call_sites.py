@@ -37,7 +37,8 @@ def entry_point(
             if known is None or known is _Site.NEEDS_VIEWS:
                 results, _ = serve(invoke(*arguments()))
             else:
-                args, tensors = _with_distinct_tensors(arguments())
+                tensors: list[Tensor] = []
+                args = _distinct([*arguments()], tensors)
                 results, shortcut = serve(invocation := invoke(*args))
                 remember(key, _from_bases(shortcut, invocation, tensors, bases) or _Site.NEEDS_VIEWS)
         return results[0] if has_one_result else results
@@ -45,16 +46,14 @@ def entry_point(
     return at_call_site
 
 
-def _with_distinct_tensors(arguments: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
-    """Two arguments that are one tensor at this call may be two at the next."""
-    tensors: list[Tensor] = []
+def _distinct(argument: Any, tensors: list[Tensor]) -> Any:
+    """Two arguments that are one tensor at this call may be two at the next. It adds each to the `tensors`.
 
-    def distinct(x: Any) -> Any:
-        if isinstance(x, Tensor):
-            tensors.append(x := x.detach() if any(x is other for other in tensors) else x)
-        return [*map(distinct, x)] if isinstance(x, list) else x
-
-    return [*map(distinct, arguments)], tensors
+    As a closure it would refer to itself, and keep them alive past the recording of a CUDA graph.
+    """
+    if isinstance(argument, Tensor):
+        tensors.append(argument := argument.detach() if any(argument is other for other in tensors) else argument)
+    return [_distinct(x, tensors) for x in argument] if isinstance(argument, list) else argument
 
 
 def _from_bases(

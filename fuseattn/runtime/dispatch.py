@@ -14,7 +14,7 @@ import torch
 
 from ..cost.gpus import Gpu
 from ..cost.problem import Problem
-from ..errors import logger, warn_of_fallback
+from ..errors import cause_of, logger, warn_of_fallback
 from ..kernels import devices
 from ..kernels.backward.call import Backward
 from ..kernels.call import Call, Matrix, Scan, Shifted, Tangent
@@ -104,22 +104,23 @@ class Dispatcher:
         return calibration.winner(call, problem_of(call), gpu)
 
     def _run_first(self, call: AnyCall) -> Launch:
-        failure: tuple[str, Exception] | None = None
+        failed = cause = ""  # and not the error, whose traceback would keep the call's tensors alive
         for attempt in self.attempts(call):
-            if failure:
-                warn_of_fallback(f"{failure[0]} failed to build or launch; using {attempt.name}", failure[1])
+            if failed:
+                warn_of_fallback(f"{failed}; using {attempt.name} ({cause})")
             try:
                 launch = executable(attempt.launch_plan(), call, self.compiler)
                 launch(call)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                failure = attempt.name, error
+                failed, cause = f"{attempt.name} failed to build or launch", cause_of(error)
+                logger.debug(failed, exc_info=error)
             else:
                 return launch
-        if failure:
+        if failed:
             instead = "no tile skipping" if isinstance(call, Scan) else "unfused operators"
-            warn_of_fallback(f"{failure[0]} failed to build or launch; using {instead}", failure[1])
+            warn_of_fallback(f"{failed}; using {instead} ({cause})")
         _REFERENCE[type(call)](call)
         return _REFERENCE[type(call)]
 

@@ -1,6 +1,8 @@
 """Direct launches, against a driver that only notes what it is given. The stress suite runs them on the real one."""
 
 import ctypes
+import gc
+import logging
 import pkgutil
 import re
 import struct
@@ -284,3 +286,22 @@ def test_layers_share_a_call_site_in_both_passes(driver, served):
     served.reset_mock()
     (_, found), passed = launched_by(driver, gradients, compiled, args)
     assert not served.called and found[0].data_ptr() in passed
+
+
+@pytest.mark.filterwarnings("ignore::fuseattn.FallbackWarning")
+@pytest.mark.parametrize("builds", [True, False])
+def test_no_way_to_a_launch_leaves_a_tensor_to_the_garbage_collector(builds, driver, monkeypatch, request):
+    """Under `reduce-overhead`, torch fails on one that outlives the graph which it is recording."""
+    monkeypatch.setattr(logging.getLogger("fuseattn"), "propagate", False)  # pytest would keep the tracebacks
+    compiled = torch.compile(FORMS["causal"](None, None)[0], backend="fuseattn")
+    gradients(compiled, qkv(dtype=torch.float16))
+    compiler = dispatch.current().compiler if builds else SimpleNamespace(built=lambda *_: 1 / 0)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with changed(compiler=compiler):
+        for _ in range(4):
+            args = qkv(dtype=torch.float16)
+            storages = [StorageWeakRef(x.untyped_storage()) for x in args]
+            gradients(compiled, args)
+            del args
+            assert all(storage.expired() for storage in storages)

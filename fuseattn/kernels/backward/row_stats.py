@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from ..codegen.contract import Head
-from ..common.coordinates import Q_LEN, V_DIM, head_of, rows_of
+from ..common.coordinates import Q_LEN, V_DIM, aligned, head_of, rows_of
 from ..common.matmul import as_multiplied
 from ..common.residual import residual_places, with_residual
 from ..common.signature import Operand
@@ -120,7 +120,7 @@ def _of_softmax(
 ) -> RowStats:
     exists = query < captured[Q_LEN]
     feature = tl.arange(0, WIDTH)[None, :]
-    inside = exists[:, None] & (feature < captured[V_DIM])
+    inside = exists[:, None] & (feature < aligned(captured[V_DIM], out))
     result = tl.load(rows_of(out, at, query[:, None], feature), inside, 0.0).to(tl.float32)
     if site.residual_shift:
         word = tl.arange(0, WIDTH // 4)[None, :]

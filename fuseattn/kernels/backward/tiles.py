@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..codegen.contract import Head
-from ..common.coordinates import rows_of
+from ..common.coordinates import aligned, rows_of
 from ..common.rows import load_rows
 from ..common.signature import Operand
 from ..common.wide_rows import NARROW_HEAD_SIZE, wide_rows
@@ -35,7 +35,7 @@ def _load_tile(
     operand: Operand, at: Head, span: Span, SIZE: tl.constexpr, WIDTH: tl.constexpr, GUARD: tl.constexpr
 ) -> tl.tensor:
     first, within, length = span
-    offsets = within[:, None].to(tl.int64) * operand.row_stride
+    offsets = within[:, None].to(tl.int64) * aligned(operand.row_stride, operand)
     offsets = offsets + tl.arange(0, WIDTH)[None, :].to(tl.int64) * operand.feature_stride
     return load_rows(rows_of(operand, at, first, first * 0) + offsets, first + within < length, SIZE, GUARD)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ...cost.gpus import Gpu
 from ...cost.problem import ceil_div
@@ -20,6 +21,8 @@ from .config import ROWS, WARPS, BlackwellConfig
 
 def launch_plan(config: BlackwellConfig, call: Call, gpu: Gpu) -> LaunchPlan:
     plan, shared = PlanBuilder(call.bindings()), prefill_tiles(call, ROWS, config.keys, config.lazy)
+    if gpu.capability == (9, 0):  # narrower tiles have other swizzles, on which WGMMA meets `miscompiles.py`
+        shared = replace(shared, key_width=max(64, shared.key_width), value_width=max(64, shared.value_width))
     tiles = Tiles(**vars(shared), polynomial=config.polynomial, specialised=config.specialised)
     site = site_arguments(plan, call, tiles.needs_bounds_check)
     k, v = fetchable(plan, "k"), fetchable(plan, "v")

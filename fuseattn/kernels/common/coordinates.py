@@ -24,10 +24,16 @@ def kv_head(at: Head) -> Head:
 
 
 @triton.jit
+def aligned(number: tl.tensor, operand: Operand) -> tl.tensor:
+    """The operand's stride or size of a row. Told no more, Triton would load heads of 72 element by element."""
+    return number >> (3 * operand.in_eights) << (3 * operand.in_eights)
+
+
+@triton.jit
 def rows_of(operand: Operand, at: Head, row: tl.tensor, feature: tl.tensor) -> tl.tensor:
     """Pointers to a tile of the operand."""
-    pointer = operand.pointer + (
-        at.batch.to(tl.int64) * operand.batch_stride + at.head.to(tl.int64) * operand.head_stride
-    )
-    pointer += at.group.to(tl.int64) * operand.group_stride + row.to(tl.int64) * operand.row_stride
+    batch_stride, head_stride = aligned(operand.batch_stride, operand), aligned(operand.head_stride, operand)
+    group_stride, row_stride = aligned(operand.group_stride, operand), aligned(operand.row_stride, operand)
+    pointer = operand.pointer + (at.batch.to(tl.int64) * batch_stride + at.head.to(tl.int64) * head_stride)
+    pointer += at.group.to(tl.int64) * group_stride + row.to(tl.int64) * row_stride
     return pointer + feature.to(tl.int64) * operand.feature_stride

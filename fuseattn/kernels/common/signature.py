@@ -34,6 +34,7 @@ class Operand(NamedTuple):
     group_stride: Any
     row_stride: Any
     feature_stride: Any
+    in_eights: Any = 0  # one if its rows' size and strides are multiples of 8. Triton sees only multiples of 16
 
 
 class ScheduleTable(NamedTuple):

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ...backward.arguments import RowGrid
 from ...backward.row_stats import fetched_words
-from ...common.coordinates import head_of, rows_of
+from ...common.coordinates import aligned, head_of, rows_of
 from ...common.signature import Operand, ScheduleTable
 from ..primitives.channels import allocate_barriers, allocate_channel, chunks_of
 from ..primitives.gluon import fence_async_shared, gl, jit
@@ -82,4 +82,6 @@ def fuseattn_backward_narrow(
     square = square.reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([64, 64])
     query = row % (grid.padded_queries // 64) * 64 + tl.arange(0, 64)[:, None]
     feature = block % (WIDTH // 64) * 64 + tl.arange(0, 64)[None, :]
-    tl.store(rows_of(d_q, at, query, feature), square, (query < shape.queries) & (feature < shape.features))
+    tl.store(
+        rows_of(d_q, at, query, feature), square, (query < shape.queries) & (feature < aligned(shape.features, d_q))
+    )

@@ -16,15 +16,22 @@ class PortableBackwardConfig(BackwardConfig):
 
 
 def dk_dv_tiling(problem: Problem, gpu: Gpu) -> Tiling:
-    return _tiling(problem, gpu, problem.keys, problem.queries)
+    return _tiling(problem, gpu, problem.keys, problem.queries, summed=row_width(problem))
 
 
 def dq_tiling(problem: Problem, gpu: Gpu) -> Tiling:
-    return _tiling(problem, gpu, problem.queries, problem.keys)
+    return _tiling(problem, gpu, problem.queries, problem.keys, summed=power_of_two(problem.key_size))
 
 
-def _tiling(problem: Problem, gpu: Gpu, owned_length: int, stepped_length: int) -> Tiling:
+def _tiling(problem: Problem, gpu: Gpu, owned_length: int, stepped_length: int, summed: int) -> Tiling:
+    """`summed` is the width of the gradients that a program holds."""
     widths = row_width(problem)
+    if gpu.multiplies_from_registers and problem.itemsize == 2 and not problem.score_loads and widths <= 256:
+        # Each warp reads all of a step's operands, so it takes as many rows as its registers hold.
+        best = Tiling(128, 32, 4, 3 if widths <= 128 else 2) if summed <= 128 else Tiling(128, 64, 8, 2)
+        buffered = 2 * (best.owned + (best.stages - 1) * best.step) * widths
+        if min(owned_length, stepped_length) > 64 and buffered + 2 * RESERVED_BYTES <= gpu.shared_bytes:
+            return best
     if problem.itemsize == 2:
         tiles = [(128, 64), (64, 64), (64, 32), (32, 32)] if widths <= 256 else [(128, 32), (64, 32), (32, 32)]
     else:  # the pieces of larger tiles spill

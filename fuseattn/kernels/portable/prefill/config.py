@@ -14,6 +14,8 @@ from ....cost.steps import overlapped, prologue_and_epilogue_seconds, row_second
 _SPLIT_FLOPS = 12  # to make the pieces of one float32
 _LAZY_SAVING = 6  # for each score
 
+_MMA_RATE = 0.7  # of the nominal one
+
 
 @dataclass(frozen=True)
 class PortableConfig:
@@ -40,7 +42,10 @@ class PortableConfig:
         return buffered * problem.itemsize + loaded + 2 * in_pieces * (problem.itemsize == 4) + RESERVED_BYTES
 
     def execution(self, problem: Problem, gpu: Gpu) -> Execution:
-        step = self.step_seconds(problem, gpu)
+        is_plain = problem.itemsize == 2 and not (problem.on_keys or problem.on_values)
+        step = (self._step_from_registers if gpu.multiplies_from_registers and is_plain else self.step_seconds)(
+            problem, gpu
+        )
         return Execution(
             "prefill",
             self.rows,
@@ -65,6 +70,16 @@ class PortableConfig:
         on_keys = row_seconds(problem.on_keys, self.keys * problem.key_size, gpu)
         on_values = row_seconds(problem.on_values, self.keys * problem.value_size, gpu)
         return (overlapped(1.5, matmuls, softmax) + fixed) * gpu.multiprocessors + on_keys + on_values
+
+    def _step_from_registers(self, problem: Problem, gpu: Gpu) -> float:
+        """Fitted to an H100 with WGMMA turned off, where loading the operands hardly overlaps the matmuls."""
+        key_width, value_width = power_of_two(problem.key_size), power_of_two(problem.value_size)
+        loaded = self.warps * self.keys * (key_width + value_width) + self.rows * key_width // 2
+        if self.rows < value_width:  # Triton then divides the columns among the warps, which must exchange the weights
+            loaded *= 2
+        each_score = _LAZY_SAVING * (not self.lazy) + 2 * problem.score_operations + 16 * problem.score_loads
+        seconds = self.step_flops(problem) / (gpu.half_flops * _MMA_RATE) + 2 * loaded / gpu.shared_bandwidth
+        return (seconds + self.rows * self.keys * each_score / gpu.single_flops) * gpu.multiprocessors
 
     def occupancy(self, problem: Problem, gpu: Gpu) -> int:
         threads = 32 * self.warps

@@ -23,8 +23,10 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableConfig]:
         tiles = [(128, 64, 8), (64, 64, 4)] * (width <= 64) + [(128, 32, 8), (64, 32, 4)] * (width <= 128)
     # On Hopper this family takes only what the faster ones cannot, and its exact walk is the one that was measured.
     walks = (False, True) if problem.suits_lazy_walk and gpu.capability != (9, 0) else (False,)
-    choices = itertools.product((*tiles, (32, 32, 4), (16, 16, 4)), (3, 2), walks)
-    configs = (PortableConfig(*tile, stages, lazy=lazy) for tile, stages, lazy in choices)
+    staged = [(*tile, stages) for tile in (*tiles, (32, 32, 4), (16, 16, 4)) for stages in (3, 2)]
+    if gpu.multiplies_from_registers and (problem.itemsize, width, problem.score_loads) == (2, 128, 0):
+        staged.append((128, 32, 4, 2))  # 32 queries for each warp, which fill its registers
+    configs = (PortableConfig(*choice, lazy=lazy) for choice, lazy in itertools.product(staged, walks))
     return (config for config in configs if config.fits(problem, gpu) and not problem.is_wide)
 
 

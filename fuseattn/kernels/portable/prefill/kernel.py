@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...codegen.contract import Head, ScoreInputs
 from ...common import lazy_walk, softmax
-from ...common.coordinates import KV_LEN, Q_LEN, V_DIM, head_of, kv_head, rows_of
+from ...common.coordinates import KV_LEN, Q_LEN, V_DIM, aligned, head_of, kv_head, rows_of
 from ...common.matmul import as_factor, dot_products, matmul
 from ...common.residual import residual_places, residual_words
 from ...common.rows import computed_rows, load_rows
@@ -59,7 +59,8 @@ def _load_tile(
         dtype: tl.constexpr = tl.float16 if IN_FLOAT16 else operand.pointer.dtype.element_ty
         tile = computed_rows(function, keys.at, keys.nearest, captured, dtype, PIECE, first.shape[1])
     else:
-        tile = load_rows(first + keys.start.to(tl.int64) * operand.row_stride, keys.key < captured[KV_LEN], SIZE, GUARD)
+        pointers = first + keys.start.to(tl.int64) * aligned(operand.row_stride, operand)
+        tile = load_rows(pointers, keys.key < captured[KV_LEN], SIZE, GUARD)
     return tile
 
 
@@ -130,6 +131,7 @@ def sweep(
     latent: tl.constexpr = site.latent and not site.q_piece
     # Tiles of different widths must not take turns in one buffer: see `miscompiles.py`.
     early_v: tl.constexpr = latent or tiles.key_width != tiles.value_width
+    sums = tl.zeros([tiles.rows, 8], tl.float32)  # of a lazy walk: each thread's own, which need no shuffles
     for step in range(first_step, end_step):
         start = key_start(step, work.walk, work.schedule, tiles)
         key = start + offsets
@@ -151,7 +153,7 @@ def sweep(
             scores = site.unmasked(ScoreInputs(dots), at, query[:, None], key[None, :], captured)
         if LAZY:
             weights = softmax.weights_below(scores, state.row_max, site, MASKED)
-            state = Softmax(state.weighted, state.row_max, state.row_sum + tl.sum(weights, 1))
+            sums += tl.sum(weights.reshape([tiles.rows, tiles.keys // 8, 8]), 1)
         else:
             weights, decay, state = softmax.step(state, scores, site, MASKED)
         if site.has_dropout:
@@ -166,7 +168,7 @@ def sweep(
         weights = weights.to(v_tile.dtype)
         earlier = state.weighted if LAZY else state.weighted * decay[:, None]
         state = softmax.with_weighted(state, matmul(weights, values, earlier, tiles.precision))
-    return state
+    return Softmax(state.weighted, state.row_max, state.row_sum + tl.sum(sums, 1)) if LAZY else state
 
 
 @triton.jit
@@ -197,7 +199,9 @@ def store_results(
     if site.v_scaled == "once":
         weighted *= site.v_scale(at, query, captured)
     result = site.output(weighted, row_max, row_sum, at, query, feature, captured)
-    tl.store(rows_of(out, at, query, feature), result, (query < captured[Q_LEN]) & (feature < captured[V_DIM]))
+    tl.store(
+        rows_of(out, at, query, feature), result, (query < captured[Q_LEN]) & (feature < aligned(captured[V_DIM], out))
+    )
     if site.residual_shift:
         word = first_feature // 4 + tl.arange(0, feature.shape[1] // 4)[None, :]
         pointers, exists = residual_places(rows_of(row_out, at, query, query * 0), word, captured[V_DIM])
