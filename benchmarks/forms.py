@@ -54,8 +54,9 @@ def softcap(score, *_):
 
 
 def packed(*shape):
-    starts = torch.tensor([0, 3000, 3180, 4680, 5580, 5644, 7644, 8192], device=timing.DEVICE, dtype=torch.int32)
-    return plainly(lambda *x: varlen_attn(*x, starts, starts, 3000, 3000, window_size=(-1, 0)))(*shape)
+    bounds = [start * shape[0] // 8192 for start in (0, 3000, 3180, 4680, 5580, 5644, 7644, 8192)]
+    starts, longest = torch.tensor(bounds, device=timing.DEVICE, dtype=torch.int32), bounds[1]
+    return plainly(lambda *x: varlen_attn(*x, starts, starts, longest, longest, window_size=(-1, 0)))(*shape)
 
 
 def hstu(q, k, v):
