@@ -10,7 +10,7 @@ from ..ir.dtypes import FROM_TORCH
 from ..ir.evaluate import Captured
 from ..ir.expr import SCORE, WEIGHTED
 from ..ir.policy import Policy
-from ..ir.spec import NARROW_HEAD_SIZE, Spec
+from ..ir.spec import Spec
 from ..kernels.call import Shifted
 from ..runtime.shortcuts import Invocation, Request
 from .registry import define
@@ -30,7 +30,7 @@ def _shifted_products(left: Tensor, right: Tensor, first: int, queries: int, key
     """
 
     def request() -> Request:
-        is_product = left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-1] <= NARROW_HEAD_SIZE
+        is_product = left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-1]
         if not is_product or left.dtype != right.dtype or left.shape[-2] % queries:
             raise ValueError(f"fuseattn::shifted_products cannot take {left.shape} and {right.shape}")
         result, heads = _empty(left, right, first, queries, keys), math.prod(left.shape[:-2])

@@ -129,7 +129,7 @@ def test_portable_kernels_fit_shared_memory(gpu, queries, size, dtype):
     assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
 
 
-@pytest.mark.parametrize("form, size", [("bias", 64), ("causal", 128), ("dense", 256)])
+@pytest.mark.parametrize("form, size", [("bias", 64), ("dense", 88), ("causal", 128), ("dense", 256)])
 def test_the_hopper_backward_keeps_its_matmuls_asynchronous(form, size):
     kernels = {kernel.name: kernel for kernel in compiled(form, "H100", 2048, 2048, size, trains=True)}
     kernel = kernels["fuseattn_hopper_backward"]

@@ -13,6 +13,7 @@ pytestmark = [] if INTERPRETING else [pytest.mark.gpu]
     "batch, queries, keys, size, first, dtype",
     [
         ((2,), 70, 90, 24, 69, torch.float16),
+        ((1,), 20, 40, 300, 11, torch.float16),
         ((), 300, 33, 16, 5, torch.bfloat16),
         ((1,), 9, 200, 130, 30, torch.float32),
     ],

@@ -108,3 +108,18 @@ def test_its_operands_are_read_as_they_were(write, planned_for_a_gpu):
 def test_the_report_has_the_narrower_matrix():
     (site,) = fuseattn.explain(NARROWED["pad"], *operands()).sites
     assert site.fused and site.score.endswith("query, key]) * 0.25")
+
+
+def test_it_asks_nothing_of_a_dynamic_inner_size(planned_for_a_gpu):
+    def program(q, k, v, left, table):
+        return (q @ k.mT + by_padding(left @ table.mT, k.shape[2])).softmax(-1) @ v
+
+    backend = Recording(is_for_inductor=True)
+    compiled = torch.compile(program, backend=backend)
+    for size in (8, 300):
+        left, table = (torch.randn(2, 3, rows, size, device=DEVICE) / size**0.25 for rows in (131, 280))
+        for x in (left, table):
+            torch._dynamo.mark_dynamic(x, 3, min=2, max=1024)
+        args = *operands()[:3], left, table
+        assert_like_eager(compiled(*args), program, args)
+    assert len(backend.calls("shifted_products")) == 1

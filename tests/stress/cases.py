@@ -263,6 +263,9 @@ GROUPS = {
         form=("dense", "causal", "window", "padded_with_lowest", "padded_with_infinity", "documents", "alibi"),
         sizes=_SIZES,
     ),
+    "backward of unequal heads": _crossed(
+        Case("hopper", "", (2, 16, 8), backward="hopper"), form=("causal", "dense"), sizes=[(88, 24), (56, 72)]
+    ),
     "backward of other weights": _crossed(
         Case("hopper", "", backward="hopper"),
         form=("softcap", "weights_dropped", "sink_and_logsumexp", "documents"),

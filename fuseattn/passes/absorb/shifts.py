@@ -13,7 +13,6 @@ import torch
 
 from ...ir.build import apply, rewrite
 from ...ir.expr import INDEX_LIMIT, Expr, const, find, index, load, scalar, walk
-from ...ir.spec import NARROW_HEAD_SIZE
 from ...torch_private.operators import OpOverload
 from ..index.lowering import Slots
 from ..match.result import Attention, Match
@@ -30,19 +29,15 @@ def with_shifted_products(found: Match, sizes: Sizes) -> Match:
         return found
     for read in find(found.attentions[0].spec.score, lambda expr: expr.op == "load"):
         (attention,) = found.attentions
-        may_be_shifted = _is_narrow_matmul(attention.slots.tensors[read.slot], sizes) and _has_no_other_reader(
-            read, found
-        )
-        if may_be_shifted and (first := _first_column(read, attention)) is not None:
+        is_own_matmul = _is_plain_matmul(attention.slots.tensors[read.slot]) and _has_no_other_reader(read, found)
+        if is_own_matmul and (first := _first_column(read, attention)) is not None:
             found = replace(found, attentions=(_shifted(attention, read, first, sizes),))
     return found
 
 
-def _is_narrow_matmul(product: Value, sizes: Sizes) -> bool:
-    if product.name not in ("mm", "bmm") or product.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        return False
-    left, right = product.args[:2]
-    return left.dtype == right.dtype == product.dtype and sizes.assume_at_most(left.shape[-1], NARROW_HEAD_SIZE)
+def _is_plain_matmul(value: Value) -> bool:
+    is_matmul = value.name in ("mm", "bmm") and value.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    return is_matmul and all(operand.dtype == value.dtype for operand in value.inputs)
 
 
 def _has_no_other_reader(read: Expr, found: Match) -> bool:
