@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from . import attention, core, readouts, shifts  # noqa: F401  (they define the operators)
+from . import attention, core, readouts, relative_shift  # noqa: F401  (they define the operators)
 
 
 def _matmul_flops(q: torch.Size, v: torch.Size) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from ..torch_private.tensors import sdpa_has_a_ring
 from .absorb.caches import with_cache_loads
 from .absorb.epilogue import with_epilogue
 from .absorb.prologue import with_prologues
-from .absorb.shifts import with_shifted_products
+from .absorb.relative_shift import with_shifted_products
 from .listing.lookalikes import is_feed_forward
 from .listing.outline import Outline
 from .match.contractions import Candidate

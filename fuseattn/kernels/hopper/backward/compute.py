@@ -65,19 +65,18 @@ def _store(wg: Warpgroup, item: Item, total: gl.tensor, target: gl.base_value) -
 
 @jit
 def _finish_item(wg: Warpgroup, work: Work, progress: Progress) -> None:
+    d_v = None if progress.d_v is None else joined(progress.d_v, wg.tiles.value_width)
     if wg.tiles.computes_d_q and wg.number == 0:  # one product is left: see `d_q.py`
         carried = load_carried(wg, work, progress.last_place) if wg.tiles.d_q_exit == "carry" else None
-        _store(
-            wg, work.item, joined(progress.d_v, wg.tiles.value_width), wg.outputs.d_v
-        )  # while the other warpgroup catches up
+        _store(wg, work.item, d_v, wg.outputs.d_v)  # while the other warpgroup catches up
         wg.exchange.await_turn(progress.counts.queries, 0)
         d_q = await_matmuls(0, start_d_q(wg, work, progress.counts.queries, carried))
         wg.channels.keys.release_slot(work.key_slot)
         send_d_q(wg, work, d_q, progress.last_place)
     else:
         wg.channels.keys.release_slot(work.key_slot)
-        if progress.d_v is not None:
-            _store(wg, work.item, joined(progress.d_v, wg.tiles.value_width), wg.outputs.d_v)
+        if d_v is not None:
+            _store(wg, work.item, d_v, wg.outputs.d_v)
     if progress.d_k is not None:
         _store(wg, work.item, joined(progress.d_k, wg.tiles.key_width) * wg.site.factor, wg.outputs.d_k)
 

@@ -1,4 +1,4 @@
-"""An item's part of dQ = dS K. dS passes through the `Exchange`, and each warpgroup computes half of the product.
+"""An item's part of dQ = dS K. dS passes through the `Exchange`, and each warpgroup computes a part of the product.
 
 In its turn, warpgroup 1 finds this step's dS complete. Warpgroup 0 is half a step ahead, so it multiplies the dS of
 the previous step, and has one product left over when the item ends.
@@ -41,7 +41,7 @@ def start_d_q(wg: Warpgroup, work: Work, count: gl.tensor, carried: gl.tensor) -
 
 @jit
 def place_of(wg: Warpgroup, step: Step, number: gl.tensor) -> gl.tensor:
-    """Where the warpgroup's half of a step goes: a block of `dq_accum`, or without that the step's own number."""
+    """Where the warpgroup's part of a step goes: a block of `dq_accum`, or without that the step's own number."""
     if wg.tiles.d_q_exit == "store" or wg.tiles.d_q_exit == "carry":
         place = number
     else:

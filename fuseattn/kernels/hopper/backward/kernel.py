@@ -7,7 +7,7 @@ from ...backward.arguments import RowGrid
 from ...backward.row_stats import fetched_words
 from ...common.coordinates import aligned, head_of, rows_of
 from ...common.signature import Operand, ScheduleTable
-from ..primitives.channels import allocate_barriers, allocate_channel, chunks_of
+from ..primitives.channels import allocate_barriers, allocate_channel, present
 from ..primitives.gluon import fence_async_shared, gl, jit
 from ..primitives.mailboxes import allocate_mailboxes
 from ..primitives.matmuls import ROWS
@@ -46,8 +46,8 @@ def fuseattn_hopper_backward(
 
     `d_q` and `dq_carried` are as `Outputs` has them, and `staged` is None where nothing is staged.
     """
-    q, d_out = chunks_of(q_first, q_rest), chunks_of(d_out_first, d_out_rest)
-    k, v = chunks_of(k_first, k_rest), chunks_of(v_first, v_rest)
+    q, d_out = present(q_first, q_rest), present(d_out_first, d_out_rest)
+    k, v = present(k_first, k_rest), present(v_first, v_rest)
     keys = allocate_channel(k, tiles.key_stages, tiles.owned, READERS=2, ONLY_MATMULS=True, second=v)
     queries = allocate_channel(q, tiles.stages, tiles.step, READERS=2, second=d_out)  # threads read the `row_stats`
     stats = gl.allocate_shared_memory(gl.float32, [tiles.stages * fetched_words(site), tiles.step], row_stats.layout)
@@ -82,6 +82,5 @@ def fuseattn_backward_narrow(
     square = square.reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([64, 64])
     query = row % (grid.padded_queries // 64) * 64 + tl.arange(0, 64)[:, None]
     feature = block % (WIDTH // 64) * 64 + tl.arange(0, 64)[None, :]
-    tl.store(
-        rows_of(d_q, at, query, feature), square, (query < shape.queries) & (feature < aligned(shape.features, d_q))
-    )
+    inside = (query < shape.queries) & (feature < aligned(shape.features, d_q))
+    tl.store(rows_of(d_q, at, query, feature), square, inside)

@@ -5,7 +5,7 @@ from typing import Any
 from ...common.signature import Operand, ScheduleTable
 from ..fp8.compute import compute_in_fp8
 from ..fp8.scales import Scaling, summing_matrix
-from ..primitives.channels import allocate_buffers, allocate_channel, chunks_of
+from ..primitives.channels import allocate_buffers, allocate_channel, present
 from ..primitives.gluon import constexpr_function, fence_async_shared, gl, jit
 from ..primitives.mailboxes import allocate_mailboxes
 from ..primitives.matmuls import ROWS
@@ -73,13 +73,13 @@ def fuseattn_hopper_prefill(
     tiles: gl.constexpr,
 ) -> None:
     """Triton's launcher takes no tuple of descriptors, so each chunk is an argument, and a missing one is None."""
-    k = chunks_of(k_first, k_rest)
-    q = k if site.q_piece else chunks_of(q_first, q_rest)  # computed queries need only the layout
-    v, out = chunks_of(v_first, v_rest), chunks_of(out_first, out_rest)
+    k = present(k_first, k_rest)
+    q = k if site.q_piece else present(q_first, q_rest)  # computed queries need only the layout
+    v, out = present(v_first, v_rest), present(out_first, out_rest)
     channels = _allocate_channels(q, k, v, staged, site, tiles)
-    targets = (chunks_of(out_first, copy_first),)
+    targets = (present(out_first, copy_first),)
     if out_rest is not None:
-        targets += (chunks_of(out_rest, copy_rest),)
+        targets += (present(out_rest, copy_rest),)
     row_out, order, schedule = Operand(*row_out), Order(*order), ScheduleTable(*schedule)
     outputs = Outputs(targets, allocate_buffers(out, tiles.warpgroups, ROWS), row_out)
     fp8 = None

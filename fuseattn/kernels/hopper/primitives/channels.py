@@ -31,9 +31,9 @@ def allocate_buffers(descriptors: gl.tuple, SLOTS: gl.constexpr, HEIGHT: gl.cons
 
 
 @jit
-def chunks_of(first: gl.base_value, rest: gl.base_value) -> gl.tuple:
-    """From a kernel's two arguments for a tensor: see `chunk_descriptors`."""
-    return (first,) if rest is None else (first, rest)
+def present(first: gl.base_value, second: gl.base_value) -> gl.tuple:
+    """Of two arguments, such as a tensor's from `chunk_descriptors`."""
+    return (first,) if second is None else (first, second)
 
 
 @constexpr_function

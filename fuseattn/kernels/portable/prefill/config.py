@@ -42,10 +42,10 @@ class PortableConfig:
         return buffered * problem.itemsize + loaded + 2 * in_pieces * (problem.itemsize == 4) + RESERVED_BYTES
 
     def execution(self, problem: Problem, gpu: Gpu) -> Execution:
-        is_plain = problem.itemsize == 2 and not (problem.on_keys or problem.on_values)
-        step = (self._step_from_registers if gpu.multiplies_from_registers and is_plain else self.step_seconds)(
-            problem, gpu
-        )
+        if gpu.multiplies_from_registers and problem.itemsize == 2 and not (problem.on_keys or problem.on_values):
+            step = self._step_from_registers(problem, gpu)
+        else:
+            step = self.step_seconds(problem, gpu)
         return Execution(
             "prefill",
             self.rows,

@@ -199,9 +199,8 @@ def store_results(
     if site.v_scaled == "once":
         weighted *= site.v_scale(at, query, captured)
     result = site.output(weighted, row_max, row_sum, at, query, feature, captured)
-    tl.store(
-        rows_of(out, at, query, feature), result, (query < captured[Q_LEN]) & (feature < aligned(captured[V_DIM], out))
-    )
+    inside = (query < captured[Q_LEN]) & (feature < aligned(captured[V_DIM], out))
+    tl.store(rows_of(out, at, query, feature), result, inside)
     if site.residual_shift:
         word = first_feature // 4 + tl.arange(0, feature.shape[1] // 4)[None, :]
         pointers, exists = residual_places(rows_of(row_out, at, query, query * 0), word, captured[V_DIM])
