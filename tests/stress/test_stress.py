@@ -3,7 +3,9 @@
 A case is held against eager once. Every further call must then give the same bits, however it is launched.
 """
 
+import contextlib
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -138,8 +140,12 @@ def test_stress(case):
         torch.use_deterministic_algorithms(case.deterministic)
         torch.cuda.empty_cache()
 
+        # torch has one level of forward-mode derivatives for all threads.
+        turn = threading.Lock() if case.tangents else contextlib.nullcontext()
+
         def call(which):
-            return differs(case, results_of(compiled, case, inputs[which], upstream), expected[which])
+            with turn:
+                return differs(case, results_of(compiled, case, inputs[which], upstream), expected[which])
 
         for way in (repeated, in_poisoned_memory, on_two_streams, on_fresh_threads, as_graph_replays) * CACHES_MEMORY:
             torch.cuda.synchronize()
