@@ -23,6 +23,12 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_replica_of(tensor: Tensor, local: Tensor) -> bool:
+    """Whether it is a DTensor that has that plain one as its whole on every rank."""
+    wraps = tensor is not local and local_tensor(tensor) is local
+    return wraps and all(placement.is_replicate() for placement in tensor.placements)  # type: ignore[attr-defined]
+
+
 def is_unknown_subclass(tensor: Tensor) -> bool:
     """Whether it wraps other tensors, and not as a DTensor does."""
     return is_subclass(tensor) and local_tensor(tensor) is tensor

@@ -128,6 +128,13 @@ case(
 
 
 @check
+def a_mask_that_each_rank_computes_is_never_built(mesh):
+    ranks.compare(mesh, windowed, operands(), [SEQUENCE] * 3, backend := Recording())
+    (call,) = backend.calls("sharded_attention")
+    assert call.args[3] == [] and "arange" not in backend.graphs[0].code
+
+
+@check
 def beside_sharded_heads(_):
     mesh = init_device_mesh("cpu", (2, 2))
     for route in ROUTES:

@@ -169,7 +169,8 @@ class ExprBuilder:
             return node(MatchOp.PRODUCT, DType.FLOAT32, value=MatmulElement(value, index))
         if source := views.source_of(self.indexer, value, index):
             return self.build(*source)
-        if value.name == BOUNDARY and self._crosses_subgraphs and value not in self.interior:
+        passes_on = value.replicates_its_input or (value.name == BOUNDARY and self._crosses_subgraphs)
+        if passes_on and value not in self.interior:
             return self.build(value.inputs[0], index)
         if value.draws and value in self.interior:
             return dropout.build_dropout(self, value, index)

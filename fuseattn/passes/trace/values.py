@@ -16,7 +16,7 @@ from ...ir.primitives import Traced
 from ...torch_private import pytree
 from ...torch_private.operators import OpOverload, named_arguments
 from ...torch_private.sizes import ShapeEnv, symbolic_expression
-from ...torch_private.tensors import has_hooks
+from ...torch_private.tensors import has_hooks, is_replica_of
 
 Size: TypeAlias = int | sympy.Expr
 Source: TypeAlias = int | str  # the position of one of the graph's inputs, or the path of a parameter or buffer
@@ -129,6 +129,12 @@ class Value(Traced):
             and self.memory is self.inputs[0].memory
             and (self not in self.memory.writes)
         )
+
+    @property
+    def replicates_its_input(self) -> bool:
+        """As `DTensor.from_local` does by default. A gradient would pass through that by other rules."""
+        is_wrapper = self.name == "opaque" and len(self.inputs) == 1 and not self.fake.requires_grad
+        return is_wrapper and is_replica_of(self.fake, self.inputs[0].fake)
 
     @property
     def is_repeatable(self) -> bool:
