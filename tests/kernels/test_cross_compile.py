@@ -244,3 +244,12 @@ def test_wide_heads_fit_and_load_ahead(gpu, form, size):
         assert any("LDGSTS" in line and ".128" in line for line in cross.instructions(kernel))
     # A layout in which every warp rescales all of the weights would spill.
     assert gpu != "H100" or cross.spilled_bytes(kernels[1]) == 0
+
+
+@pytest.mark.parametrize("transposed", [1, 2])
+def test_narrow_keys_and_values_that_are_stored_in_other_orders_build(transposed):
+    """A fallback's warning is an error here."""
+    args = [torch.empty(2, 2, 70, 17, dtype=torch.bfloat16)[..., :16] for _ in "qkv"]
+    args[transposed] = torch.empty(2, 2, 16, 71, dtype=torch.bfloat16)[..., :70].mT
+    kernels = cross.kernels_of(FORMS["dense"](*args[:2])[0], args, GPUS["H100"], variant="prefill")
+    assert [kernel.name for kernel in kernels] == ["fuseattn_prefill"]

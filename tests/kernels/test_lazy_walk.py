@@ -81,5 +81,5 @@ def test_a_lazy_walk_that_loses_precision_is_made_again(modify, family, config):
 
 def test_blackwell_takes_weights_with_no_softmax():
     q, k, v = operands()
-    program, extras = NO_SOFTMAX["decay"](q, k)
+    program, extras = NO_SOFTMAX["padded_silu"](q, k)
     assert steps_taken("blackwell", program, q, k, v, *extras) == 5

@@ -21,10 +21,10 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[BlackwellConfig]:
     if gpu.capability < (9, 0) or problem.itemsize != 2 or problem.is_wide or not is_fetched:
         return
     choices = (128, 64), {False, problem.suits_lazy_walk}, {False, problem.has_softmax}
+    depths = (3, 2) if gpu.capability == (9, 0) else (2,)  # ptxas 12.8 crashes on some loops of WGMMA in two stages
     for keys, lazy, polynomial in itertools.product(*choices):
-        config = BlackwellConfig(keys, 2, lazy, polynomial, specialised=has_tensor_memory(gpu))
-        if _fits(config, problem, gpu):
-            yield config
+        configs = (BlackwellConfig(keys, stages, lazy, polynomial, has_tensor_memory(gpu)) for stages in depths)
+        yield from itertools.islice((config for config in configs if _fits(config, problem, gpu)), 1)
 
 
 def _fits(config: BlackwellConfig, problem: Problem, gpu: Gpu) -> bool:

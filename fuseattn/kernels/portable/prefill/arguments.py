@@ -24,6 +24,7 @@ class PrefillTiles:
 @dataclass(frozen=True)
 class Tiles(PrefillTiles):
     stages: int  # tiles of K and V in flight
+    tiles_differ: bool  # whether those of K and V have other widths or orders, and so other swizzles
     precision: str  # how float32 operands are multiplied: see `Call.precision`
     packed: int  # heads of a group that share a tile's rows, in decode
     merge_parts: int  # partial states that the merge takes at once: a power of two, or zero for no merge

@@ -129,8 +129,7 @@ def sweep(
     v_first = rows_of(v, shared, offsets[:, None], tl.arange(0, tiles.value_width)[None, :])
     guard: tl.constexpr = MASKED and tiles.needs_bounds_check
     latent: tl.constexpr = site.latent and not site.q_piece
-    # Tiles of different widths must not take turns in one buffer: see `miscompiles.py`.
-    early_v: tl.constexpr = latent or tiles.key_width != tiles.value_width
+    early_v: tl.constexpr = latent or tiles.tiles_differ  # then they must not take turns in a buffer: `miscompiles.py`
     sums = tl.zeros([tiles.rows, 8], tl.float32)  # of a lazy walk: each thread's own, which need no shuffles
     for step in range(first_step, end_step):
         start = key_start(step, work.walk, work.schedule, tiles)

@@ -53,9 +53,11 @@ def prefill_tiles(call: Call, rows: int, keys: int, lazy: bool) -> PrefillTiles:
 
 def tiles_of(config: PortableConfig, call: Call) -> Tiles:
     """With no packing and no splits."""
+    shared, is_transposed = prefill_tiles(call, config.rows, config.keys, config.lazy), call.k.stride(3) == 1
     return Tiles(
-        **vars(prefill_tiles(call, config.rows, config.keys, config.lazy)),
+        **vars(shared),
         stages=config.stages,
+        tiles_differ=shared.key_width != shared.value_width or is_transposed != (call.v.stride(3) == 1),
         precision=call.precision,
         packed=1,
         merge_parts=0,
