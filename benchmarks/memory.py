@@ -1,5 +1,7 @@
 """Measures the memory of plain causal attention, in inference and in training, and how that of other forms grows."""
 
+import functools
+import gc
 import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -66,11 +68,13 @@ def megabytes(call, tokens):
 def peak_of_form(name, factor):
     """In MB with the operands, at a multiple of its length."""
     torch.compiler.reset()
+    gc.collect()  # this process may have measured another
     (form,) = (form for form in forms.FORMS if form.name == name)
     shape, axis = [*form.shape], 0 if name == "varlen" else 2
     shape[axis] *= factor
     program, args = form.build(*shape)
-    call = forms.contender(form, program, "fuseattn")
+    compiled = torch.compile(program, backend="fuseattn", dynamic=False, options={"strict": True})
+    call = functools.partial(forms.step, form, compiled)
     call(*args)
     torch.cuda.reset_peak_memory_stats()
     call(*args)

@@ -253,3 +253,12 @@ def test_narrow_keys_and_values_that_are_stored_in_other_orders_build(transposed
     args[transposed] = torch.empty(2, 2, 16, 71, dtype=torch.bfloat16)[..., :70].mT
     kernels = cross.kernels_of(FORMS["dense"](*args[:2])[0], args, GPUS["H100"], variant="prefill")
     assert [kernel.name for kernel in kernels] == ["fuseattn_prefill"]
+
+
+def test_each_hopper_plan_for_the_narrowest_values_builds():
+    """They leave the most registers, and so get the most plans. A readout's second pass has such values."""
+    q, k, v = (torch.empty(1, 16, 4096, size, dtype=torch.bfloat16) for size in (128, 128, 16))
+    for rank in range(2):
+        torch.compiler.reset()
+        with forcing(of("hopper", lambda config: config.resident == 2), rank) as launched:
+            assert cross.kernels_of(FORMS["dense"](q, k)[0], (q, k, v), GPUS["H100"]) and launched

@@ -96,3 +96,9 @@ def test_parts_that_make_no_whole_are_declined(rest):
 
     sites = run_fused(program, *arguments()).sites
     assert sites and not any(site.fused for site in sites)
+
+
+@pytest.mark.parametrize("prompt, own", [(900, 3), (3, 900)])
+def test_one_source_may_be_far_shorter_than_the_other(prompt, own):
+    q, k, v = qkv(2, own, batch=1, heads=1)
+    assert_fuses(two_sources(), q, k, v, *qkv(2, prompt, batch=1, heads=1)[1:], torch.zeros(()), sites=2)

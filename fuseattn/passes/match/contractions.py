@@ -172,6 +172,8 @@ def first_matmuls(candidate: Candidate, sizes: Sizes) -> list[Value]:
         if as_contraction(value):
             found.append(value)
         elif value.name not in _OTHER_PRODUCTS and len(seen) < _MAX_SEARCH:
+            if candidate.is_part and value.name == "cat":  # one source may have far fewer keys than the others
+                least = min(least, *(sizes.count(x.shape[-2:]) // 2 for x in value.inputs))
             fresh = [x for x in value.inputs if x not in seen and sizes.count(x.shape) >= least]
             seen.update(fresh)
             pending += fresh

@@ -30,6 +30,8 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[HopperConfig]:
 def _fetching() -> Iterator[list[HopperConfig]]:
     """For each tile, its pipelines, best first."""
     for (warpgroups, resident), keys in itertools.product(REGISTERS, (128, 64)):
+        if (resident, keys) == (2, 128):  # such programs start with 80 registers, and ptxas wants 90 for that matmul
+            continue
         # Two warpgroups need their own overlap. More of them overlap each other, and registers are better spent else.
         overlaps = ("softmax",) if warpgroups * resident == 2 else ("first", "none")
         yield [
