@@ -18,6 +18,19 @@ class RowGrid(NamedTuple):
     tiles: Any = None  # along the axis that a program owns, for the kernels of dK and dV, of dQ and of delta
 
 
+class RangeLists(NamedTuple):
+    """The schedules of a mask whose ranges have a closed form. Each row of either takes a program."""
+
+    by_query: Any
+    by_key: Any
+    classes: Any
+    programs: Any
+    heads: Any  # of K and V, or one if the mask ignores them
+    groups: Any
+    query_tiles: Any
+    key_tiles: Any
+
+
 class SplitGrid(NamedTuple):
     """The sizes of the parts that `fuseattn_backward_sum_splits` sums."""
 

@@ -75,7 +75,7 @@ class BackwardPass:
 
 
 def begin(call: Backward, config: BackwardConfig) -> BackwardPass:
-    """With the steps that fill the distance table and the schedules, where the site has them."""
+    """With the steps that fill the distance table and scan the mask, where the site needs them."""
     plan, forward = PlanBuilder(call.bindings()), call.forward
     batch, heads, groups, queries, _ = forward.q.shape
     overhangs = any(length % SCHEDULE_TILE for length in (queries, forward.k.shape[3]))
@@ -99,17 +99,21 @@ def begin(call: Backward, config: BackwardConfig) -> BackwardPass:
 
 
 def prepare_rows(run: BackwardPass, source: Source[BackwardFacts], width: int, zeroed: TensorRef | None = None) -> None:
-    """Fills `row_stats`, and zeroes the counters and a dense tensor, with at most `width` elements for each query."""
+    """Fills `row_stats` and any pending schedules, and zeroes the counters and a dense tensor.
+
+    That tensor has at most `width` elements for each query.
+    """
     plan, forward = run.plan, run.call.forward
-    rows = min(64, _ROW_ELEMENTS // width)
+    rows, lists = min(64, _ROW_ELEMENTS // width), run.schedules.pending if run.schedules else None
     plan.launch(
         f"{__package__}.row_stats:fuseattn_backward_row_stats",
-        math.prod(forward.q.shape[:3]) * run.grid.padded_queries // rows,
+        math.prod(forward.q.shape[:3]) * run.grid.padded_queries // rows + (lists.programs if lists else 0),
         *map(plan.optional_operand, ("out", "d_out", "row_out", "d_sum")),
         run.row_stats,
         zeroed,
         math.prod(zeroed.shape) if zeroed else None,
         run.counters,
+        lists,
         run.grid,
         run.site.captured,
         source,

@@ -26,7 +26,8 @@ from ..common.residual import residual_places, with_residual
 from ..common.signature import Operand
 from ..common.softmax import LOG2_E, LOWEST
 from . import arguments
-from .arguments import RowGrid
+from .arguments import RangeLists, RowGrid
+from .schedule import list_by_ranges
 
 HUGE = tl.constexpr(2.0**10)  # a maximum beside which the rounding of `lse` nears that of a 16-bit weight
 CLAIMED_ITEMS, HUGE_ROWS, COUNTERS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(arguments.COUNTERS)
@@ -158,6 +159,7 @@ def fuseattn_backward_row_stats(
     zeroed: tl.tensor,
     zeroed_elements: tl.tensor,
     counters: tl.tensor,
+    lists: tl.tuple,
     grid: tl.tuple,
     captured: tl.tuple,
     site: tl.constexpr,
@@ -165,7 +167,14 @@ def fuseattn_backward_row_stats(
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """It also zeroes the `counters`, and any tensor for dQ that the Hopper kernel does not fill by itself."""
+    """It also zeroes the `counters`, and any tensor for dQ that the Hopper kernel does not fill by itself.
+
+    Given `lists`, its first programs fill those instead.
+    """
+    if lists is not None:  # noqa: SIM102
+        if tl.program_id(0) < RangeLists(*lists).programs:
+            list_by_ranges(RangeLists(*lists), tl.program_id(0), captured, site)
+            return
     out, d_out, row_out, grid = Operand(*out), Operand(*d_out), Operand(*row_out), RowGrid(*grid)
     padded = grid.padded_queries
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # so that the first heads are left in the L2 cache

@@ -12,10 +12,8 @@ import triton.language as tl
 from ..codegen.contract import Head
 from ..common.schedule import ALL_TILES, FIRST_TILE, schedule_row
 from ..common.signature import ScheduleTable
-from . import config
 from .row_stats import HUGE_ROWS
-
-SCHEDULE_TILE = tl.constexpr(config.SCHEDULE_TILE)
+from .schedule import SCHEDULE_TILE
 
 
 class Walk(NamedTuple):

@@ -94,7 +94,7 @@ class BackwardFacts:
     |---|---|
     | `masked`, `unmasked(tile, at, query, key)` | the scores, and their derivative over `factor` |
     | `row_factor(row_max, row_sum, at, query)` | what turns a row's exponentials into its weights |
-    | `dropout_mask`, `key_vectors`, `staged_offset` | as in the forward pass |
+    | `key_ranges`, `dropout_mask`, `key_vectors`, `staged_offset` | as in the forward pass |
     | `query_vectors(at, query)` | the parts of the score that do not depend on the key |
     | `source(at, query, key)` | the tile of a learned matrix |
 

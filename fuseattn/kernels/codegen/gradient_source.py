@@ -18,7 +18,7 @@ from ...ir.weights import as_computed
 from ..backward.row_layout import query_vectors
 from .contract import BackwardFacts, Source
 from .printer import Printer
-from .source import Setting, dropout_function, staged_offset_function, vectors_function
+from .source import Setting, dropout_function, ranges_function, staged_offset_function, vectors_function
 
 _MAX_KEY_VECTORS = 4
 
@@ -61,6 +61,7 @@ def gradient_source(spec: Spec, setting: Setting, source: Expr = SCORE) -> Sourc
     facts["unmasked_reads_staged"] = setting.staged is not None and setting.staged in walk(exprs["unmasked"])
     printer = Printer(setting.signature)
     functions.append(printer.function("row_factor", "row_max, row_sum, at, query", printer.name(row_factor(spec))))
+    functions.append(ranges_function(spec.score, setting.signature))
     functions += (
         []
         if spec.dropout_mask is None

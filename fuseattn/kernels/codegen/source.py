@@ -144,10 +144,14 @@ def type_name(expr: Expr) -> str:
 
 
 def _ranges(spec: Spec, setting: Setting) -> _Part:
-    ranges, printer = key_ranges(find_mask(spec.score)), Printer(setting.signature)
+    return _Part(ranges_function(spec.score, setting.signature), {})
+
+
+def ranges_function(score: Expr, signature: Signature) -> str:
+    ranges, printer = key_ranges(find_mask(score)), Printer(signature)
     ends = ", ".join(f"(zero + {printer.name(end)}).to(tl.int32)" for end in (*ranges.visit, *ranges.full))
     printer.lines.append("zero = first_query * 0")
-    return _Part(printer.function("key_ranges", "at, first_query, last_query", ends), {})
+    return printer.function("key_ranges", "at, first_query, last_query", ends)
 
 
 def _operands(spec: Spec, setting: Setting) -> _Part:

@@ -12,8 +12,8 @@ from .coordinates import KV_LEN, Q_LEN, head_of
 from .signature import Grid, ScheduleTable
 
 ALL_TILES, FIRST_TILE = tl.constexpr(1), tl.constexpr(2)  # places in a row
-_EMPTY, _PARTIAL, _FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-_LIST_CHUNK = tl.constexpr(128)
+EMPTY, PARTIAL, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+LIST_CHUNK = tl.constexpr(128)
 
 
 @triton.jit
@@ -77,8 +77,8 @@ def _hides_a_row(
     A row is safe if it sees one of three keys: one that all rows of the tile see, or its own on either diagonal.
     """
     common = -1
-    for chunk in range(0, key_tiles, _LIST_CHUNK):
-        tile = chunk + tl.arange(0, _LIST_CHUNK)
+    for chunk in range(0, key_tiles, LIST_CHUNK):
+        tile = chunk + tl.arange(0, LIST_CHUNK)
         common = tl.maximum(common, tl.max(tl.load(classes + tile * 2 + 1, tile < key_tiles, -1)))
     anchored = _anchored(at, query, query * 0 + common, captured, mask) | _anchored(at, query, query, captured, mask)
     anchored |= _anchored(at, query, query + (captured[KV_LEN] - captured[Q_LEN]), captured, mask)
@@ -89,23 +89,23 @@ def _hides_a_row(
 def list_classes(row: tl.tensor, classes: tl.tensor, stride: tl.tensor, count: tl.tensor) -> None:
     """Fills a row of a schedule from the classes of its tiles. If all are empty, it lists tile zero as masked."""
     partial, full = 0, 0
-    for chunk in range(0, count, _LIST_CHUNK):
-        tile = chunk + tl.arange(0, _LIST_CHUNK)
-        kind = tl.load(classes + tile * stride, tile < count, _EMPTY)
-        partial += tl.sum((kind == _PARTIAL).to(tl.int32))
-        full += tl.sum((kind == _FULL).to(tl.int32))
+    for chunk in range(0, count, LIST_CHUNK):
+        tile = chunk + tl.arange(0, LIST_CHUNK)
+        kind = tl.load(classes + tile * stride, tile < count, EMPTY)
+        partial += tl.sum((kind == PARTIAL).to(tl.int32))
+        full += tl.sum((kind == FULL).to(tl.int32))
     if partial + full == 0:
         tl.store(row + FIRST_TILE, 0)
         partial = 1
     tl.store(row, partial)
     tl.store(row + ALL_TILES, partial + full)
     partial_end, full_end = partial, partial + full
-    for chunk in range(0, count, _LIST_CHUNK):
-        tile = chunk + tl.arange(0, _LIST_CHUNK)
-        kind = tl.load(classes + tile * stride, tile < count, _EMPTY)
-        is_partial, is_full = (kind == _PARTIAL).to(tl.int32), (kind == _FULL).to(tl.int32)
-        place = tl.where(kind == _FULL, full_end - tl.cumsum(is_full), partial_end - tl.cumsum(is_partial))
-        tl.store(row + FIRST_TILE + place, tile, kind != _EMPTY)
+    for chunk in range(0, count, LIST_CHUNK):
+        tile = chunk + tl.arange(0, LIST_CHUNK)
+        kind = tl.load(classes + tile * stride, tile < count, EMPTY)
+        is_partial, is_full = (kind == PARTIAL).to(tl.int32), (kind == FULL).to(tl.int32)
+        place = tl.where(kind == FULL, full_end - tl.cumsum(is_full), partial_end - tl.cumsum(is_partial))
+        tl.store(row + FIRST_TILE + place, tile, kind != EMPTY)
         partial_end -= tl.sum(is_partial)
         full_end -= tl.sum(is_full)
 
@@ -126,13 +126,13 @@ def fuseattn_list_tiles(
     at, query = _own_queries(Grid(*sizes), captured, ROWS, PADDED_ROWS)
     classes += tl.program_id(0).to(tl.int64) * key_tiles * 2
     if mask.needs_anchor or WHOLE_ROWS:
-        least, most = _EMPTY, _FULL
+        least, most = EMPTY, FULL
         if mask.needs_anchor:
-            least = tl.where(_hides_a_row(at, query, classes, key_tiles, captured, mask), _PARTIAL, _EMPTY)
+            least = tl.where(_hides_a_row(at, query, classes, key_tiles, captured, mask), PARTIAL, EMPTY)
         if WHOLE_ROWS:
-            most = tl.where(tl.min(query) + ROWS > captured[Q_LEN], _PARTIAL, _FULL)
-        for chunk in range(0, key_tiles, _LIST_CHUNK):
-            tile = chunk + tl.arange(0, _LIST_CHUNK)
+            most = tl.where(tl.min(query) + ROWS > captured[Q_LEN], PARTIAL, FULL)
+        for chunk in range(0, key_tiles, LIST_CHUNK):
+            tile = chunk + tl.arange(0, LIST_CHUNK)
             kind = tl.load(classes + tile * 2, tile < key_tiles)
             tl.store(classes + tile * 2, tl.minimum(tl.maximum(kind, least), most), tile < key_tiles)
         tl.debug_barrier()

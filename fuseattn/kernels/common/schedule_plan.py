@@ -24,6 +24,11 @@ def table_shape(owners: Sequence[int], lengths: Sequence[int], tile: Sequence[in
     return *owners, ceil_div(lengths[0], tile[0]), ceil_div(lengths[1], tile[1]) + 2
 
 
+def classes_buffer(plan: PlanBuilder, table: TensorRef, key_tiles: int) -> Buffer:
+    """Two words for each tile. The first is its class."""
+    return plan.buffer("tile_classes", (*table.shape[:4], key_tiles, 2), torch.int32)
+
+
 def scan_plan(scan: Scan) -> LaunchPlan:
     plan = PlanBuilder(scan.bindings(), scan.dynamic_kv_len)
     list_tiles(plan, plan.given("table"), scan.mask, scan.lengths, scan.tile, scan.captured)
@@ -46,7 +51,7 @@ def list_tiles(
     padded_rows = power_of_two(min(rows, lengths[0]), 1)
     tiles_at_once = max(1, min(16384 // padded_rows if source.facts.scans_tiles else 2048, 2048) // keys)
     programs, key_tiles = math.prod(table.shape[:4]), ceil_div(lengths[1], keys)
-    classes = plan.buffer("tile_classes", (*table.shape[:4], key_tiles, 2), torch.int32)
+    classes = classes_buffer(plan, table, key_tiles)
     shared = (
         Grid(*table.shape[1:4]),
         Unspecialised(key_tiles) if plan.dynamic_kv_len else key_tiles,
