@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from ..ir.analysis.masks import find_mask, without_mask
 from ..ir.analysis.rows import aligned_load, as_stored, pieces
-from ..ir.analysis.scores import distance_function, matrix_load, with_distance_table
+from ..ir.analysis.scores import distance_function, key_vectors, matrix_load, with_distance_table
+from ..ir.analysis.separable import loaded_conditions, set_apart, varies_within_a_tile
 from ..ir.analysis.shifts import needs_true_max
-from ..ir.analysis.tiles import block_size, key_ranges
+from ..ir.analysis.tiles import key_ranges
 from ..ir.dtypes import TORCH_DTYPES, DType
 from ..ir.evaluate import fold
 from ..ir.expr import Expr, walk
@@ -21,7 +22,6 @@ from ..ir.training import is_core
 from .problem import Problem, RowWork, ceil_div
 
 _SAMPLES = 16
-_MOST_KEYS = 128  # in any kernel's tile
 _SPECIAL_FUNCTION = 4  # its cost in ordinary operations
 
 
@@ -45,8 +45,8 @@ def _describe(
     )
     dropout = [] if spec.dropout_mask is None else [spec.dropout_mask]
     per_score = [e for e in walk(unmasked, *dropout) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)]
-    loads = [expr for expr in walk(masked, *dropout) if expr.op == "load" and _varies_within_a_tile(expr)]
-    matrix = matrix_load(spec.score)
+    loads = [expr for expr in walk(masked, *dropout) if expr.op == "load" and varies_within_a_tile(expr)]
+    matrix, apart = matrix_load(spec.score), set_apart(masked)
     return Problem(
         batch * heads,
         group,
@@ -62,6 +62,7 @@ def _describe(
         score_operations=sum(map(_cost, per_score)),
         score_loads=sum("query" in expr.reads for expr in loads),
         key_loads=sum("query" not in expr.reads for expr in loads),
+        key_vectors=len({*key_vectors(unmasked, *dropout), *key_vectors(apart, closed=loaded_conditions(apart))}),
         latent=spec.latent,
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
         has_softmax=spec.has_softmax,
@@ -78,11 +79,6 @@ def unequal_sequences(spec: Spec, batch: int, heads: int) -> int:
     """How many there are, if data may give each another number of keys. A batch with one KV head lies along "head"."""
     reads = find_mask(spec.score).keep.reads
     return 0 if "load" not in reads else batch * heads if "head" in reads else batch * ("batch" in reads)
-
-
-def _varies_within_a_tile(load: Expr) -> bool:
-    """Along its keys. The compiler reads a table of whole blocks of keys only once."""
-    return "key" in load.reads and (block_size(load, "key") or 1) % _MOST_KEYS != 0
 
 
 def _cost(expr: Expr) -> int:

@@ -6,7 +6,7 @@ import torch
 
 from support import positions, scores
 
-FORMS, ABSORBED, LEARNED, NO_SOFTMAX = {}, {}, {}, {}
+FORMS, VOTED, ABSORBED, LEARNED, NO_SOFTMAX = {}, {}, {}, {}, {}
 
 
 def form(make):
@@ -186,6 +186,47 @@ def weights_dropped(q, k):
 
     shapes = (*q.shape[:3], 1), (k.shape[2],)
     return program, tuple(torch.randint(9, shape, dtype=torch.int32, device=q.device) for shape in shapes)
+
+
+def voted(make):
+    """Masks that the Hopper kernel decides by its warps' votes."""
+    VOTED[make.__name__] = make
+    return make
+
+
+@voted
+def clusters(q, k):
+    """Labels in no order, so that a warp's rows differ."""
+    labels = torch.randint(-2, 3, (len(q), 1, k.shape[2]), dtype=torch.int32, device=q.device)
+    return attention(lambda s, i, j, ids: s.where(ids[..., -len(i) :, None] == ids[..., None, :], -math.inf)), (labels,)
+
+
+@voted
+def documents_in_the_high_word(q, k):
+    def modify(s, i, j, ids):
+        return s.where((j <= i) & (ids[..., -len(i) :, None] == ids[..., None, :]), -math.inf)
+
+    return attention(modify), ((torch.rand(len(q), 1, k.shape[2]) < 0.005).cumsum(2).to(q.device) << 32,)
+
+
+@voted
+def other_documents_or_marked_keys(q, k):
+    def modify(s, i, j, ids, marked):
+        return s.where((ids[:, -len(i) :, None] != ids[:, None, :]) | marked[:, None, :], -1e4)
+
+    ids = (torch.rand(q.shape[1], k.shape[2]) < 0.01).cumsum(1)
+    return attention(modify), (ids.to(q.device), torch.rand(q.shape[1], k.shape[2], device=q.device) < 0.2)
+
+
+@voted
+def ranges_in_listed_blocks(q, k):
+    def modify(s, i, j, listed, last):
+        rows = torch.arange(len(i), device=i.device)[:, None]
+        return s.where(listed[rows // 128, j // 128] & (j <= last), -math.inf)
+
+    listed = torch.rand(q.shape[2] // 128 + 1, k.shape[2] // 128 + 1) < 0.6
+    listed[:, 0] = True
+    return attention(modify), (listed.to(q.device), torch.randint(k.shape[2], (q.shape[2], 1), device=q.device))
 
 
 def learned(make):

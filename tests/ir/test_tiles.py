@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuseattn.ir.analysis.masks import find_mask, without_mask
-from fuseattn.ir.analysis.scores import distance_function, ranges_apart, separate_distances, split_scale
+from fuseattn.ir.analysis.scores import distance_function, separate_distances, split_scale
+from fuseattn.ir.analysis.separable import set_apart
 from fuseattn.ir.analysis.tiles import MAX_SCHEDULED_QUERIES, RowBounds, key_ranges
 from fuseattn.ir.build import all_of, any_of, apply, negate, where
 from fuseattn.ir.dtypes import DType
@@ -163,4 +164,4 @@ def test_separating_distances_changes_no_value(distance, tile):
 def test_setting_ranges_apart_changes_no_value(first, second, tile, join):
     score = apply("mul", where(join(first, apply("le", KEY, QUERY), second), SCORE, -3.0), 2.0)
     dots = torch.randn(tile[1] - tile[0] + 1, KEYS)
-    assert torch.equal(*torch.broadcast_tensors(*(on_tile(x, tile, score=dots) for x in (ranges_apart(score), score))))
+    assert torch.equal(*torch.broadcast_tensors(*(on_tile(x, tile, score=dots) for x in (set_apart(score), score))))

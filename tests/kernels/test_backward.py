@@ -1,11 +1,14 @@
 """Each backward kernel against eager: on a GPU, or in Triton's interpreter as test_interpreter.py runs it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from dispatchers import forcing_backward
 from forms import FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_readout
 from fuseattn.kernels.backward import learned_plan, schedule_plan
+from fuseattn.kernels.backward.config import Tiling
 from fuseattn.kernels.devices import INTERPRETING
 from fuseattn.passes import planning
 from support import Recording, assert_trains, gradients, qkv
@@ -59,6 +62,30 @@ def test_masks_and_scores(kernel, form):
 @pytest.mark.parametrize("form", NO_SOFTMAX)
 def test_no_softmax(kernel, form):
     check(kernel, form, *operands(torch.bfloat16 if form == "normalised_squares" else torch.float16))
+
+
+@pytest.mark.parametrize(
+    "form, size, step, frozen",
+    [("causal", 64, 64, ()), ("documents", 72, 32, ()), ("weights_dropped", 40, 64, (1, 2)), ("window", 64, 64, (0,))],
+)
+def test_one_portable_kernel_for_all_three_gradients(form, size, step, frozen):
+    check("portable", form, *operands(size=size, value_size=48), frozen, dk_dv=Tiling(128, step, 8, 2), dq=None)
+
+
+@pytest.mark.parametrize("form", ["window", "cache_position", "window_for_each_head"])
+def test_ranges_list_the_tiles_that_a_scan_would(form, monkeypatch):
+    """Otherwise the sums would be in another order."""
+    q, k, v = operands(queries=260, keys=390, batch=2)
+    attend, extras = FORMS[form](q, k)
+
+    def results():
+        torch.compiler.reset()
+        with forcing_backward("portable", query_splits=1, dq=Tiling(128, 64, 4, 2)):
+            return gradients(torch.compile(attend, backend=Recording()), (q, k, v, *extras))
+
+    by_ranges = results()
+    monkeypatch.setattr(schedule_plan, "key_ranges", lambda mask: SimpleNamespace(tight=False))
+    torch.testing.assert_close(results(), by_ranges, rtol=0, atol=0)
 
 
 @on_hopper

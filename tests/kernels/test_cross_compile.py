@@ -10,7 +10,7 @@ import torch
 import ptx
 from caches import CACHES, LATENT, over_cache
 from dispatchers import forcing, of
-from forms import FORMS, attend, rotary_tables, rotated
+from forms import FORMS, VOTED, attend, rotary_tables, rotated
 from fuseattn.cost.gpus import GPUS
 
 cross = pytest.importorskip("cross", reason="needs Triton")
@@ -19,7 +19,7 @@ cross = pytest.importorskip("cross", reason="needs Triton")
 def compiled(form, gpu, queries, keys, size, value_size=None, dtype=torch.bfloat16, trains=False):
     shapes = (2, 16, queries, size), (2, 4, keys, size), (2, 4, keys, value_size or size)
     q, k, v = (torch.empty(shape, dtype=dtype, requires_grad=trains) for shape in shapes)
-    program, extras = FORMS[form](q, k)
+    program, extras = (FORMS | VOTED)[form](q, k)
     return cross.kernels_of(program, (q, k, v, *extras), GPUS[gpu])
 
 
@@ -156,8 +156,26 @@ def test_few_keys_or_many_short_heads_need_no_float32_sum_of_dq(shape, keys):
 @pytest.mark.parametrize("gpu, size, dtype", [("A100", 128, torch.float16), ("L4", 256, torch.bfloat16)])
 def test_the_portable_backward_fits_shared_memory(gpu, size, dtype):
     kernels = compiled("dense", gpu, 2048, 2048, size, dtype=dtype, trains=True)
-    assert {"fuseattn_backward_keys", "fuseattn_backward_queries"} < {kernel.name for kernel in kernels}
+    last = "fuseattn_backward_narrow" if size == 128 else "fuseattn_backward_queries"
+    assert {"fuseattn_backward_keys", last} < {kernel.name for kernel in kernels}
     assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
+
+
+@pytest.mark.parametrize("size", [128, 80])
+def test_each_warp_of_the_joint_backward_takes_a_square(size):
+    """It hangs on where Triton stops its search for connected matmuls."""
+    kernel = next(x for x in compiled("causal", "A100", 2000, 2000, size, trains=True) if x.name.endswith("_keys"))
+    divisions = set(re.findall(r"nvidia_mma<.*warpsPerCTA = \[(.*?)\]", kernel.asm["ttgir"]))
+    assert divisions and divisions <= {"4, 2", "2, 4"} and kernel.metadata.shared <= GPUS["A100"].shared_bytes
+    assert any(line.startswith("RED") for line in cross.instructions(kernel))
+
+
+@pytest.mark.parametrize("form", ["documents", "padded_with_infinity", "documents_in_the_high_word"])
+def test_a_mask_of_loaded_vectors_takes_no_comparison_for_each_score(form):
+    code = cross.instructions(compiled(form, "H100", 3072, 3072, 128)[-1])
+    assert any(line.startswith("VOTE") and re.search(r" R\d+,", line) for line in code)
+    assert sum("ISETP" in line for line in code) < sum("FSEL" in line for line in code)
+    assert 2 * sum(line.startswith("WARPGROUP.DEPBAR") for line in code) < sum("HGMMA" in line for line in code)
 
 
 def test_wide_float32_values_beside_narrow_keys_fit_shared_memory():

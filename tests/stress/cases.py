@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -9,8 +10,9 @@ from unittest import mock
 import torch
 
 from caches import CACHES, in_pages, latent, over_cache
-from dispatchers import forcing, forcing_backward, of
-from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_jvp, with_readout, with_relative_shift
+from dispatchers import changed, forcing, forcing_backward, of
+from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, VOTED, with_jvp, with_readout, with_relative_shift
+from fuseattn.cost.gpus import GPUS
 from fuseattn.passes import planning
 from support import Recording
 
@@ -48,10 +50,11 @@ class Case:
     carries: bool = False  # whether a backward program carries dQ through all of a head's keys
     lazy: bool = False  # whether a Blackwell or portable kernel makes a lazy walk
     tangents: bool = False  # whether the program gives its forward-mode derivative too
+    gpu: str = ""  # one to plan for, with Hopper's matmuls turned off
 
     def __str__(self):
         words = [self.forward, self.form, "x".join(map(str, self.sizes)), str(self.dtype)[6:], self.layout, self.data]
-        words += [f"backward_{self.backward}"] * bool(self.backward)
+        words += [f"backward_{self.backward}"] * bool(self.backward) + [self.gpu] * bool(self.gpu)
         flags = ("learns", "residual", "deterministic", "carries", "lazy", "tangents")
         return "-".join(words + [flag for flag in flags if getattr(self, flag)])
 
@@ -78,7 +81,7 @@ class Case:
         if self.form in CACHES:
             read, stored = CACHES[self.form](k, v)
             return over_cache(read), (q, lengths, *stored)
-        program, extras = (FORMS | LEARNED | ABSORBED | NO_SOFTMAX)[self.form](q, k)
+        program, extras = (FORMS | VOTED | LEARNED | ABSORBED | NO_SOFTMAX)[self.form](q, k)
         return with_jvp(program) if self.tangents else program, (q, k, v, *extras)
 
     def backend(self):
@@ -92,12 +95,15 @@ class Case:
         walk = {"lazy": self.lazy} if self.forward in ("blackwell", "portable") else {}
         with (
             mock.patch.multiple(planning, **choices),
+            mock.patch.dict(os.environ, {"DISABLE_MMA_V3": "1"} if self.gpu else {}),
+            changed(gpu_of=lambda _: GPUS[self.gpu]) if self.gpu else contextlib.nullcontext(),
             forcing(PLANS[self.forward], self.rank, **walk) as forward,
             forcing_backward(self.backward, self.carries) as backward,
         ):
             yield
         assert forward and {plan.family.name for plan in backward} == {self.backward} - {None}
         assert all(plan.config.carries_dq == self.carries for plan in backward)
+        assert not self.gpu or all(bool(plan.config.dq) == self.deterministic for plan in backward)
 
 
 def _with_scores(heights):
@@ -187,6 +193,9 @@ GROUPS = {
         for size, forms in ((64, _MATRICES), (128, _MATRICES), (256, _MATRICES[:3]))  # or no plan fits
         for case in _crossed(Case("staged", "", sizes=(size, size)), **_FROM_MEMORY, form=forms)
     ],
+    "votes": _crossed(
+        Case("hopper", ""), form=[*VOTED] * 2, sizes=_alike(64, 128, 256), **_ANY | {"data": ("normal", "sink")}
+    ),
     "absorbed": _crossed(
         Case("hopper", ""),
         form=("rotary", "partial_rotary", "gate", "residual_after_the_merge"),
@@ -359,6 +368,16 @@ GROUPS = {
         form=("causal", "padded_with_lowest", "documents", "bias"),
         sizes=[*_alike(64, 128), (40, 24)],
     ),
+    "backward on Ampere and Ada": [
+        *_crossed(
+            Case("portable", "", heads=(2, 16, 8), backward="portable"),
+            **_ANY | _TRAINING,
+            form=("dense", "causal", "window", "padded_with_lowest", "documents", "softcap"),
+            sizes=[*_alike(64, 128, 128, 80), (40, 24)],
+            gpu=("A100", "A100", "L4"),
+        ),
+        Case("portable", "causal", (2, 16, 8), backward="portable", deterministic=True, gpu="A100"),
+    ],
 }
 # The slowest to compile come first, so that parallel workers end together.
 CASES = sorted(itertools.chain(*GROUPS.values()), key=lambda case: not case.backward)

@@ -49,7 +49,7 @@ def assert_accurate(case, got, program, args, upstream):
 
 def differs(case, got, expected):
     """A flag on the GPU, so that the calls need not wait for it."""
-    flags, sums_dq = [], case.backward == "hopper" and not case.carries
+    flags, sums_dq = [], case.gpu or (case.backward == "hopper" and not case.carries)
     for n, (have, want) in enumerate(zip(got, expected, strict=True)):
         adds_in_any_order = not case.deterministic and (n > 3 or (n == 1 and sums_dq))
         if adds_in_any_order:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection
 
 from ..build import apply, cast, key_side, linear, rewrite, substitute, summed, where
 from ..dtypes import DType
-from ..expr import SCORE, Expr, const, find, joined_by, load, node, walk
+from ..expr import SCORE, Expr, const, find, load, node, walk
 from ..recursion import recursive, remembering
 from ..table import OPS
 from .tiles import QUERIES
@@ -88,43 +89,17 @@ def matrix_load(score: Expr) -> Expr | None:
     return None
 
 
-@recursive
-def is_key_range(condition: Expr) -> bool:
-    """Whether it only compares the key with limits that are the same all along a row."""
-    if condition.op in ("logical_and", "logical_or"):
-        return all(map(is_key_range, condition.args))
-    return condition.op == "le" and [arg.op for arg in condition.args if arg.reads & {"key", "score"}] == ["key"]
-
-
-@remembering()
-def ranges_apart(score: Expr) -> Expr:
-    """`where(in_range & other, a, b)` as two nested `where`s. It avoids `apply`, which would join them again."""
-    done: dict[Expr, Expr] = {}
-    for expr in walk(score):
-        args = tuple(done[arg] for arg in expr.args)
-        done[expr] = expr if args == expr.args else node(expr.op, expr.dtype, args, expr.value)
-        if expr.op == "where" and expr.dtype.is_float and (join := args[0].op) in ("logical_and", "logical_or"):
-            parts = joined_by(join, args[0])
-            ranges, others = ([part for part in parts if is_key_range(part) is wanted] for wanted in (True, False))
-            if ranges and others:
-                outer, inner = (functools.reduce(functools.partial(apply, join), some) for some in (ranges, others))
-                rest = node("where", expr.dtype, (inner, *args[1:]))
-                branches = (rest, args[2]) if join == "logical_and" else (args[1], rest)
-                done[expr] = node("where", expr.dtype, (outer, *branches))
-    return done[score]
-
-
-def key_vectors(*scores: Expr) -> list[Expr]:
+def key_vectors(*scores: Expr, closed: Collection[Expr] = ()) -> list[Expr]:
     """The largest parts that load something and vary with the key alone, which every row of a tile shares."""
-    return vectors_along("key", *scores)
+    return vectors_along("key", *scores, closed=closed)
 
 
-def vectors_along(axis: str, *scores: Expr) -> list[Expr]:
+def vectors_along(axis: str, *scores: Expr, closed: Collection[Expr] = ()) -> list[Expr]:
     def is_vector(expr: Expr) -> bool:
         return expr.reads & {"query", "key", "score", "load"} == {axis, "load"}
 
-    vectors = set(filter(is_vector, walk(*scores)))
-    return [expr for expr in walk(*scores, closed=vectors) if expr in vectors]
+    vectors = set(filter(is_vector, walk(*scores))).difference(closed)
+    return [expr for expr in walk(*scores, closed=vectors.union(closed)) if expr in vectors]
 
 
 @functools.lru_cache(maxsize=1024)

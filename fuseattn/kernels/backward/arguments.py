@@ -18,6 +18,13 @@ class RowGrid(NamedTuple):
     tiles: Any = None  # along the axis that a program owns, for the kernels of dK and dV, of dQ and of delta
 
 
+class QueryShape(NamedTuple):
+    """The last two sizes of dQ."""
+
+    queries: Any
+    features: Any
+
+
 class RangeLists(NamedTuple):
     """The schedules of a mask whose ranges have a closed form. Each row of either takes a program."""
 

@@ -17,7 +17,7 @@ from ..common.signature import Operand, ScheduleTable
 from ..common.site_plan import SiteArguments, schedule_table, site_arguments
 from ..launch_plan import Buffer, Constants, TensorRef
 from ..plan_builder import PlanBuilder
-from .arguments import COUNTERS, Heads, RowGrid, SplitGrid, Walks
+from .arguments import COUNTERS, Heads, QueryShape, RowGrid, SplitGrid, Walks
 from .call import Backward
 from .config import SCHEDULE_TILE, BackwardConfig, Tiling
 from .row_layout import row_words
@@ -27,6 +27,7 @@ _ROW_ELEMENTS = 4096  # for each program that prepares rows
 _SUMMED_ELEMENTS = 1024  # for each program that sums splits. They are used where the keys are few
 _DELTA_TILINGS = {2: Tiling(64, 32, 4, 1), 4: Tiling(16, 16, 4, 1)}  # by the bytes of V's type. Both fit any GPU
 _SCANNED_ROWS = 1024
+_SQUARE = 64 * 64  # of `dq_accum`
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,24 @@ def _recompute_delta(run: BackwardPass) -> None:
         rows,
         always,
         num_stages=1 + always,
+    )
+
+
+def dq_accum_of(run: BackwardPass, width: int) -> Buffer:
+    return run.plan.buffer("dq_accum", (*run.call.forward.q.shape[:3], run.grid.padded_queries, width), torch.float32)
+
+
+def narrow(run: BackwardPass, dq_accum: Buffer, of_hopper: bool) -> None:
+    run.plan.launch(
+        f"{__package__}.dq_accum:fuseattn_backward_narrow",
+        math.prod(dq_accum.shape) // _SQUARE,
+        dq_accum,
+        run.plan.operand("d_q"),
+        run.grid,
+        QueryShape(*run.call.forward.q.shape[3:]),
+        run.portable_source.facts.factor,
+        dq_accum.shape[-1],
+        of_hopper,
     )
 
 

@@ -31,13 +31,17 @@ class Span(NamedTuple):
 
 
 @triton.jit
+def tile_pointers(operand: Operand, at: Head, span: Span, WIDTH: tl.constexpr) -> tl.tensor:
+    offsets = span.offsets[:, None].to(tl.int64) * aligned(operand.row_stride, operand)
+    offsets = offsets + tl.arange(0, WIDTH)[None, :].to(tl.int64) * operand.feature_stride
+    return rows_of(operand, at, span.first, span.first * 0) + offsets
+
+
+@triton.jit
 def _load_tile(
     operand: Operand, at: Head, span: Span, SIZE: tl.constexpr, WIDTH: tl.constexpr, GUARD: tl.constexpr
 ) -> tl.tensor:
-    first, within, length = span
-    offsets = within[:, None].to(tl.int64) * aligned(operand.row_stride, operand)
-    offsets = offsets + tl.arange(0, WIDTH)[None, :].to(tl.int64) * operand.feature_stride
-    return load_rows(rows_of(operand, at, first, first * 0) + offsets, first + within < length, SIZE, GUARD)
+    return load_rows(tile_pointers(operand, at, span, WIDTH), span.first + span.offsets < span.length, SIZE, GUARD)
 
 
 @triton.jit

@@ -20,10 +20,11 @@ class Head(NamedTuple):
 
 
 class KeyBits(NamedTuple):
-    """A Hopper thread's keys as the bits of one word, so that a range of keys takes no comparison for each score."""
+    """A Hopper thread's keys as the bits of one word, so that a mask takes no comparison for each score."""
 
-    first_key: Any  # of the thread
+    own_first_key: Any
     bit: Any  # for each key of the tile
+    words: Any  # the results of `words`, as columns
 
 
 class ScoreInputs(NamedTuple):
@@ -50,6 +51,7 @@ class ForwardFacts:
     | `dropout_mask(tile, at, query, key)` | which weights stay |
     | `q`, `k`, `v(at, position, feature)` | a computed operand in pieces, or for a gathering loader its addresses |
     | `k_scale`, `v_scale(at, key)` | the scales of a quantized operand |
+    | `words(at, query, first_key)` | the bits of a tile's conditions that load: see `key_bits.py` |
     | `key_vectors(at, key)` | the parts of the score that do not depend on the query |
     | `staged_offset(at)` | where a head's matrix begins in the staged tensor |
     | `row_scale(at, query)` | in FP8, a factor of the dot products |
@@ -63,6 +65,7 @@ class ForwardFacts:
     masked_scale: float | None  # a positive factor that `masked` leaves to the softmax, or None if it gives the score
     unmasked_scale: float | None
     has_dropout: bool
+    has_words: bool
     vector_count: int  # of `key_vectors`
     vector_types: tuple[str, ...]
     unmasked_reads_vectors: bool

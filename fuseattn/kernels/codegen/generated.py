@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..devices import INTERPRETING
-from . import helpers
+from . import helpers, key_bits
 from .contract import Source
 
 math: Any
@@ -40,7 +40,7 @@ class Generated:
         # Triton reads a function's source back. With no modification time, the entry survives checkcache().
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         weakref.finalize(self, linecache.cache.pop, filename, None)
-        scope: dict[str, Any] = {"__name__": name, "tl": tl, "helpers": helpers, "math": math}
+        scope: dict[str, Any] = {"__name__": name, "tl": tl, "helpers": helpers, "key_bits": key_bits, "math": math}
         exec(compile(source, filename, "exec"), scope)
         functions = {key: triton.jit(value) for key, value in scope.items() if isinstance(value, types.FunctionType)}
         vars(self).update(functions, **{k: tl.constexpr(v) if type(v) is int else v for k, v in facts.items()})

@@ -151,43 +151,5 @@ def at_most(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _keys_below(limit: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """A Hopper thread holds two of every eight keys, from its `first` on. Each has a bit in a word for its row."""
-    span = tl.minimum(tl.maximum(tl.cast(limit, tl.int32) - first, 0), 128)
-    return (span >> 3) * 2 + tl.minimum(span & 7, 2)
-
-
-@triton.jit
-def keys_up_to(last: tl.tensor, first: tl.tensor) -> tl.tensor:
-    count = _keys_below(last + 1, first)
-    return tl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], tl.int32, True, 1)
-
-
-@triton.jit
-def keys_from(least: tl.tensor, first: tl.tensor) -> tl.tensor:
-    count = _keys_below(least, first)
-    return tl.inline_asm_elementwise("shl.b32 $0, 0xffffffff, $1;", "=r,r", [count], tl.int32, True, 1)
-
-
-# Sixteen scores of a Hopper thread alternate in pairs between two rows. Row by row, ptxas tests a byte at once.
-_SELECT_BY_BIT = tl.constexpr(
-    "{ .reg .b32 both; .reg .pred kept;"
-    + "".join(
-        f"and.b32 both, ${16 + n}, ${32 + n}; setp.ne.b32 kept, both, 0; selp.f32 ${n}, ${48 + n}, ${64 + n}, kept;"
-        for n in sorted(range(16), key=lambda n: n & 2)
-    )
-    + "}"
-)
-_SELECT_BY_BIT_OPERANDS = tl.constexpr(",".join(["=&f"] * 16 + ["r"] * 32 + ["f"] * 32))
-
-
-@triton.jit
-def select_by_bit(word: tl.tensor, bit: tl.tensor, chosen: tl.tensor, other: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(
-        _SELECT_BY_BIT, _SELECT_BY_BIT_OPERANDS, [word, bit, chosen, other], tl.float32, True, 16
-    )
-
-
-@triton.jit
 def prefetch(pointers: tl.tensor, LEVEL: tl.constexpr) -> None:
     tl.inline_asm_elementwise(f"prefetch.global.L{LEVEL} [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)

@@ -10,14 +10,15 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ...ir.analysis.rounding import exact_parts
-from ...ir.analysis.scores import is_key_range
-from ...ir.build import apply, key_side, summed
+from ...ir.analysis.separable import is_key_range, labels_of, selects_scores, varies_within_a_tile
+from ...ir.build import apply, key_side, rewrite, summed
 from ...ir.dtypes import DType
-from ...ir.expr import INDEX_LIMIT, Expr, const, walk
+from ...ir.expr import INDEX_LIMIT, Expr, const, variable, walk
 from ...ir.recursion import recursive, remembering
 from .captured import SIZES, Signature
 from .op_text import OP_TEXT
 
+SHARED_KEYS = tuple(f"shared_key_{n}" for n in range(4))
 _LEAVES = {"score": "tile.dots", "batch": "at.batch", "head": "at.head", "group": "at.group"} | {
     n: f"captured[{i}]" for i, n in enumerate(SIZES)
 }
@@ -77,28 +78,49 @@ class Printer:
         return _LEAVES.get(leaf.op, leaf.op)
 
     @remembering()
-    def name_as_bits(self, root: Expr) -> None:
-        """Prints each choice by ranges of keys with a word of bits for each row, and no comparison for each score.
+    def name_as_bits(self, root: Expr, decided: Sequence[Expr]) -> None:
+        """Prints each choice by ranges of keys, or by a `decided` condition, with no comparison for each score.
 
         The kernel must give `tile.key_bits`.
         """
+        self._exact |= exact_parts(root)
+        for expr in walk(root, closed=self._given):
+            if not selects_scores(expr):
+                continue
+            if (condition := expr.args[0]) in decided:
+                word = f"tile.key_bits.words[{decided.index(condition)}]"
+            elif is_key_range(condition) and condition not in self._given:
+                word = self.word(condition, "tile.key_bits.own_first_key")
+            else:
+                continue
+            chosen, other = map(self._name, expr.args[1:])
+            self._define(expr, self._rounded(expr, f"key_bits.select({word}, tile.key_bits.bit, {chosen}, {other})"))
+
+    @remembering()
+    def word(self, root: Expr, own_first_key: str) -> str:
+        """A separable condition as bits. All but ranges of keys need the `SHARED_KEYS` of `key_bits.py`."""
+
+        def at_shared_keys(expr: Expr) -> str:
+            return f"({', '.join(self.name(_at_shared_key(expr, name)) for name in SHARED_KEYS)})"
 
         @recursive
         def bits(expr: Expr) -> str:
-            left, right = expr.args
-            if expr.op != "le":
-                return self._assigned(OP_TEXT[expr.op].plain.format(bits(left), bits(right)))
-            # Every key lies within these limits, so that a sentinel fits 32 bits too.
-            limit = apply("minimum", apply("maximum", right if left.op == "key" else left, -1), INDEX_LIMIT)
-            function = "keys_up_to" if left.op == "key" else "keys_from"
-            return f"helpers.{function}({self.name(limit)}, tile.key_bits.first_key)"
+            if expr.op in ("logical_and", "logical_or", "logical_not"):
+                return self._assigned(OP_TEXT[expr.op].plain.format(*map(bits, expr.args)))
+            if is_key_range(expr):
+                left, right = expr.args
+                # Every key lies within these limits, so that a sentinel fits 32 bits too.
+                limit = apply("minimum", apply("maximum", right if left.op == "key" else left, -1), INDEX_LIMIT)
+                return f"key_bits.{'up_to' if left.op == 'key' else 'from_on'}({self.name(limit)}, {own_first_key})"
+            if not varies_within_a_tile(expr):
+                return f"tl.where({self.name(_at_shared_key(expr, SHARED_KEYS[0]))}, -1, 0)"
+            if "query" not in expr.reads:
+                return f"key_bits.voted({at_shared_keys(expr)})"
+            labels = labels_of(expr)
+            assert labels
+            return f"key_bits.equal({self.name(labels.of_query)}, {at_shared_keys(labels.of_key)})"
 
-        self._exact |= exact_parts(root)
-        for expr in walk(root, closed=self._given):
-            if _selects_scores(expr) and is_key_range(expr.args[0]) and expr.args[0] not in self._given:
-                word, (chosen, other) = bits(expr.args[0]), map(self._name, expr.args[1:])
-                text = f"helpers.select_by_bit({word}, tile.key_bits.bit, {chosen}, {other})"
-                self._define(expr, self._rounded(expr, text))
+        return bits(root)
 
     def _define(self, expr: Expr, text: str) -> None:
         self._names[expr] = self._assigned(text)
@@ -140,7 +162,7 @@ class Printer:
             template = f"{'helpers.truncate' if truncates else 'tl.cast'}({{0}}, {held_type(expr)})"
         elif expr.op == "le" and {"query", "key"} <= expr.reads and all(map(self._is_narrow, expr.args)):
             template = "helpers.at_most({0}, {1})"
-        elif _selects_scores(expr) and expr.args[0].op in ("logical_and", "logical_or"):
+        elif selects_scores(expr) and expr.args[0].op in ("logical_and", "logical_or"):
             template = "helpers.select({0}, {1}, {2})"
         elif expr.op in _TRUNCATING and all(arg.bounds[0] >= 0 for arg in expr.args):
             template = _TRUNCATING[expr.op]
@@ -196,9 +218,8 @@ def _is_always_exact(expr: Expr) -> bool:
     return not expr.dtype.is_float or (expr.op == "mul" and expr.args[1] is const(-1.0))
 
 
-def _selects_scores(expr: Expr) -> bool:
-    """Whether it chooses a float for each score of a tile."""
-    return expr.op == "where" and expr.dtype.is_float and ("score" in expr.reads or {"query", "key"} <= expr.reads)
+def _at_shared_key(expr: Expr, name: str) -> Expr:
+    return rewrite(expr, lambda part: variable(name, part.dtype, part.bounds) if part.op == "key" else None)
 
 
 def _row_and_key_parts(position: Expr) -> list[Expr]:

@@ -14,11 +14,11 @@ from ...ir.analysis.scores import (
     distance_function,
     is_proportional,
     key_vectors,
-    ranges_apart,
     separate_distances,
     split_scale,
     with_distance_table,
 )
+from ...ir.analysis.separable import loaded_conditions, set_apart
 from ...ir.analysis.tiles import KEYS, RowBounds, key_ranges
 from ...ir.build import all_of, apply, negate, where
 from ...ir.dtypes import DType
@@ -29,7 +29,7 @@ from ...ir.training import is_core
 from ...ir.weights import as_computed
 from .captured import Signature
 from .contract import ForwardFacts, OperandFacts, ScheduleFacts, Source
-from .printer import Printer, held_type
+from .printer import SHARED_KEYS, Printer, held_type
 
 MAX_KEY_VECTORS = 2  # that the Hopper kernel holds in shared memory
 
@@ -75,10 +75,12 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
         bodies["masked"] = _hidden_past_the_end(bodies["masked"])
     bodies = {name: as_computed(body) for name, body in bodies.items()}
     if setting.hopper:
-        bodies["masked"] = ranges_apart(bodies["masked"])
+        bodies["masked"] = set_apart(bodies["masked"])
+    decided = loaded_conditions(bodies["masked"]) if setting.hopper else []
     conditions = [] if spec.dropout_mask is None else [spec.dropout_mask]
     ratios = [] if setting.key_ratio is None else [setting.key_ratio]
-    vectors = (ratios + key_vectors(*conditions, *bodies.values()))[:MAX_KEY_VECTORS] if setting.hopper else []
+    found = ratios + key_vectors(*conditions, bodies["unmasked"]) + key_vectors(bodies["masked"], closed=decided)
+    vectors = [*dict.fromkeys(found)][:MAX_KEY_VECTORS] if setting.hopper else []
     given = {vector: f"tile.key_vectors[{n}]" for n, vector in enumerate(vectors)}
     given |= {staged: "tile.staged"} if staged else {}
     functions = []
@@ -87,12 +89,13 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
             signature, half, given, in_range=["key"] * (name == "unmasked" or not setting.needs_bounds_check)
         )
         if setting.hopper:
-            printer.name_as_bits(body)
+            printer.name_as_bits(body, decided if name == "masked" else [])
         result = printer.name(body)
         if "score" not in body.reads:
             result = f"tl.where(tile.dots == tile.dots, {result}, {result})"
         functions.append(printer.function(name, "tile, at, query, key", result))
     functions += [dropout_function(condition, setting, given) for condition in conditions]
+    functions += [_words_function(decided, signature)] if decided else []
     functions += [vectors_function("key", vectors, signature)] if vectors else []
     functions += [staged_offset_function(staged, signature)] if staged else []
     unmasked = walk(bodies["unmasked"], *conditions, *ratios)
@@ -104,6 +107,7 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
         facts["scales_weights"] = bool(ratios)
     facts |= {
         "has_dropout": bool(conditions),
+        "has_words": bool(decided),
         "vector_count": len(vectors),
         "vector_types": tuple(map(type_name, vectors)),
         "unmasked_reads_vectors": any(vector in unmasked for vector in vectors),
@@ -112,6 +116,13 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
         "has_softmax": spec.has_softmax,
     }
     return _Part("\n\n".join(functions), facts)
+
+
+def _words_function(conditions: list[Expr], signature: Signature) -> str:
+    printer = Printer(signature)
+    printer.lines += [f"{key} = key_bits.shared_key(first_key, captured[1], {n})" for n, key in enumerate(SHARED_KEYS)]
+    words = "".join(f"query * 0 | {printer.word(x, 'key_bits.own_first_key(first_key)')}, " for x in conditions)
+    return printer.function("words", "at, query, first_key", f"({words})")
 
 
 def dropout_function(condition: Expr, setting: Setting, given: dict[Expr, str]) -> str:

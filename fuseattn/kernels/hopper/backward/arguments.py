@@ -19,13 +19,6 @@ class Order(NamedTuple):
     last_heads: Any  # the others, whose items are interleaved
 
 
-class QueryShape(NamedTuple):
-    """The last two sizes of dQ."""
-
-    queries: Any
-    features: Any
-
-
 @dataclass(frozen=True)
 class Tiles(Walks):
     stages: int  # slots in the channel of Q, dO and the row statistics

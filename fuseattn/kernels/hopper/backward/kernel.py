@@ -1,17 +1,13 @@
 """Warp-specialised gradients on a persistent grid: one warp loads, and two warpgroups compute."""
 
-import triton
-import triton.language as tl
-
 from ...backward.arguments import RowGrid
 from ...backward.row_stats import fetched_words
-from ...common.coordinates import aligned, head_of, rows_of
-from ...common.signature import Operand, ScheduleTable
+from ...common.signature import ScheduleTable
 from ..primitives.channels import allocate_barriers, allocate_channel, present
 from ..primitives.gluon import fence_async_shared, gl, jit
 from ..primitives.mailboxes import allocate_mailboxes
 from ..primitives.matmuls import ROWS
-from .arguments import Order, QueryShape
+from .arguments import Order
 from .compute import compute
 from .loader import load
 from .state import Channels, Exchange, Loader, Outputs, Warpgroup
@@ -66,21 +62,3 @@ def fuseattn_hopper_backward(
     loader = Loader(channels, row_stats, counters, grid, Order(*order), captured, schedule, site, tiles)
     fence_async_shared()
     gl.warp_specialize([(compute, (first,)), (compute, (second,)), (load, (loader,))], [4, 1], [240, 24])
-
-
-@triton.jit
-def fuseattn_backward_narrow(
-    dq_accum: tl.tensor, d_q: tl.tuple, grid: tl.tuple, shape: tl.tuple, factor: tl.tensor, WIDTH: tl.constexpr
-) -> None:
-    """Turns `dq_accum` into dQ. It holds squares of 64, each in the order of a warpgroup's registers."""
-    d_q, grid, shape = Operand(*d_q), RowGrid(*grid), QueryShape(*shape)
-    block = tl.num_programs(0) - 1 - tl.program_id(0)  # the last heads are still in the L2 cache
-    row = block // (WIDTH // 64)
-    at = head_of(row // (grid.padded_queries // 64), grid.heads, grid.groups)
-    square = tl.load(dq_accum + block.to(tl.int64) * 4096 + tl.arange(0, 4096)) * factor
-    square = square.to(d_q.pointer.dtype.element_ty)
-    square = square.reshape([8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([64, 64])
-    query = row % (grid.padded_queries // 64) * 64 + tl.arange(0, 64)[:, None]
-    feature = block % (WIDTH // 64) * 64 + tl.arange(0, 64)[None, :]
-    inside = (query < shape.queries) & (feature < aligned(shape.features, d_q))
-    tl.store(rows_of(d_q, at, query, feature), square, inside)

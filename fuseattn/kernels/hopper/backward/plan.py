@@ -14,14 +14,14 @@ from ....ir.analysis.masks import find_mask
 from ....ir.analysis.scores import matrix_load
 from ...backward.call import Backward
 from ...backward.learned_plan import learned_gradients
-from ...backward.plan import BackwardPass, begin, prepare_rows, sum_splits, target_of
+from ...backward.plan import BackwardPass, begin, dq_accum_of, narrow, prepare_rows, sum_splits, target_of
 from ...codegen.gradient_source import gradient_source
 from ...common.tma_plan import descriptor, fetchable
 from ...launch_plan import Buffer, Constants, Descriptor, LaunchPlan, TensorRef
 from ...plan_builder import view
 from ...portable.backward.plan import query_gradient
 from ..primitives.tma_plan import WARPGROUP_ROWS, batch_shares_a_matrix, chunk_descriptors, staged_descriptor
-from .arguments import Order, QueryShape, Tiles
+from .arguments import Order, Tiles
 from .config import HopperBackwardConfig, hopper_chunks, hopper_widths
 
 _DQ_BLOCK = (16, 256)  # 64 queries by 64 features of `dq_accum`
@@ -79,13 +79,8 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
         num_warps=4,
         maxnreg=168,
     )
-    if isinstance(dq_accum := d_q.zeroed, Buffer):
-        kernel, blocks = (
-            f"{__package__}.kernel:fuseattn_backward_narrow",
-            math.prod(dq_accum.shape) // math.prod(_DQ_BLOCK),
-        )
-        shape = QueryShape(*forward.q.shape[3:])
-        plan.launch(kernel, blocks, dq_accum, plan.operand("d_q"), run.grid, shape, source.facts.factor, width)
+    if isinstance(d_q.zeroed, Buffer):
+        narrow(run, d_q.zeroed, of_hopper=True)
     sum_splits(run, targets)
     query_gradient(run)
     learned_gradients(run, gpu)
@@ -100,7 +95,7 @@ def _query_gradient(run: BackwardPass, config: HopperBackwardConfig, width: int)
         target = descriptor(d_q, WARPGROUP_ROWS, config.store_bytes // d_q.dtype.itemsize)
         zeroed = d_q if run.schedules else None  # a schedule skips some queries
         return _QueryGradient("carry" if config.carries_dq else "store", target, zeroed)
-    dq_accum = run.plan.buffer("dq_accum", (*d_q.shape[:3], run.grid.padded_queries, width), torch.float32)
+    dq_accum = dq_accum_of(run, width)
     if config.adds_by_tma:
         return _QueryGradient("accumulate", _in_blocks(dq_accum, _DQ_BLOCK), dq_accum)
     return _QueryGradient("atomics", dq_accum, dq_accum)

@@ -1,11 +1,12 @@
 """A warpgroup's tile of scores: S = score(Q K^T), with whatever else the site's functions read."""
 
+from ...codegen import key_bits
 from ...codegen.contract import KeyBits, ScoreInputs
 from ...codegen.helpers import select
 from ...common.walk import key_start
 from ..primitives.channels import stage_of
 from ..primitives.gluon import await_matmuls, constexpr_function, gl, jit, warpgroup_mma
-from ..primitives.matmuls import ROWS, opaque_to_compiler, widened, zeros
+from ..primitives.matmuls import ROWS, by_row, opaque_to_compiler, widened, zeros
 from .state import Counts, Item, Warpgroup
 
 
@@ -21,12 +22,23 @@ def start_dots(wg: Warpgroup, item: Item, count: gl.tensor) -> gl.base_value:
 
 
 @jit
-def first_dots(wg: Warpgroup, item: Item, count: gl.tensor) -> gl.tensor:
-    """Q K^T for an empty pipeline, where nothing can run beside it."""
+def words_of(wg: Warpgroup, item: Item, step: gl.tensor, MASKED: gl.constexpr) -> gl.tuple:
+    """The bits of a mask that loads. They need no scores, so the loads can pass while a matmul runs."""
+    words = ()
+    if MASKED and wg.site.has_words:
+        query = item.first_query + gl.arange(0, ROWS, gl.SliceLayout(1, zeros(wg.tiles.keys).type.layout))
+        words = wg.site.words(item.at, query, key_start(step, item.walk, wg.schedule, wg.tiles), wg.captured)
+    return words
+
+
+@jit
+def first_dots(wg: Warpgroup, item: Item, count: gl.tensor) -> gl.tuple:
+    """Q K^T for an empty pipeline, where no other matmul can run beside it, and the mask's words."""
+    words = words_of(wg, item, gl.to_tensor(0), wg.tiles.any_masked)
     wg.channels.k.await_filled(count)
     dots = await_matmuls(0, start_dots(wg, item, opaque_to_compiler(count, count)))
     wg.channels.k.release(count)
-    return dots
+    return dots, words
 
 
 @constexpr_function
@@ -41,12 +53,9 @@ def _bit_constraints(count: int) -> str:
 
 
 @jit
-def _key_bits(first_key: gl.tensor, column: gl.tensor) -> KeyBits:
-    """Four threads share a row, and each holds two of every eight keys."""
-    lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+def _bits_of(column: gl.tensor) -> gl.tensor:
     each: gl.constexpr = column.shape[0] // 4
-    bit = gl.inline_asm_elementwise(_bit_code(each), _bit_constraints(each), [column], gl.int32, True, each)
-    return KeyBits(first_key + (lane & 3) * 2, bit[None, :])
+    return gl.inline_asm_elementwise(_bit_code(each), _bit_constraints(each), [column], gl.int32, True, each)[None, :]
 
 
 @jit
@@ -57,14 +66,14 @@ def key_vectors_of(wg: Warpgroup, count: gl.tensor, column: gl.tensor) -> gl.tup
 
 @jit
 def scores_of(
-    wg: Warpgroup, item: Item, dots: gl.tensor, step: gl.tensor, counts: Counts, MASKED: gl.constexpr
+    wg: Warpgroup, item: Item, dots: gl.tensor, words: gl.tuple, step: gl.tensor, counts: Counts, MASKED: gl.constexpr
 ) -> gl.tensor:
     """Call `release_staged` once they are no longer needed."""
     site: gl.constexpr = wg.site
     query = item.first_query + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
     first_key = key_start(step, item.walk, wg.schedule, wg.tiles)
     column = gl.arange(0, wg.tiles.keys, gl.SliceLayout(0, dots.type.layout))
-    bits = _key_bits(first_key, column)
+    bits = KeyBits(key_bits.own_first_key(first_key), _bits_of(column), [by_row(word, dots) for word in words])
     vectors = key_vectors_of(wg, counts.kv, column) if MASKED or site.unmasked_reads_vectors else ()
     staged = ()
     if wg.tiles.staged_stages and (MASKED or site.unmasked_reads_staged):

@@ -15,7 +15,7 @@ from ..primitives.gluon import await_matmuls, gl, jit, warpgroup_mma
 from ..primitives.matmuls import as_operand, by_row, opaque_to_compiler, pack, unpack, zeros
 from ..primitives.softmax import any_above, decayed, lowest_maxima, rescaled, thread_sums
 from .pingpong import await_pingpong_barrier, signal_pingpong_barrier
-from .scores import after_dropout, first_dots, release_staged, scores_of, start_dots
+from .scores import after_dropout, first_dots, release_staged, scores_of, start_dots, words_of
 from .state import Counts, Item, Warpgroup, next_tile
 
 # A lazy weight may grow nearly to the limit of its type. But in training, a key that dominates its row must weigh
@@ -54,8 +54,8 @@ def _start_values(v: Channel, weights: gl.tensor, weighted: gl.tuple, count: gl.
 
 
 @jit
-def _multiply(wg: Warpgroup, item: Item, pipeline: Pipeline) -> gl.tuple:
-    """Both matmuls of a step. Returns the next Q K^T, and the previous P V.
+def _multiply(wg: Warpgroup, item: Item, pipeline: Pipeline, step: gl.tensor, MASKED: gl.constexpr) -> gl.tuple:
+    """Both matmuls of a step. Returns the next Q K^T, its mask's words, and the previous P V.
 
     If the softmax is to overlap the latter, that is still in flight, and must go to `await_values`.
     """
@@ -70,13 +70,14 @@ def _multiply(wg: Warpgroup, item: Item, pipeline: Pipeline) -> gl.tuple:
         dots = start_dots(wg, item, count + 1)
         weighted = _start_values(v, weights, weighted, count)
     signal_pingpong_barrier(wg)
+    words = words_of(wg, item, step, MASKED)
     if wg.tiles.overlap == "softmax":
         dots = await_matmuls(len(weighted), dots)
     else:
         dots, weights, weighted = await_matmuls(0, dots, weights, weighted)
         v.release(count)
     k.release(count + 1)
-    return dots, _Values(weights, weighted)
+    return dots, words, _Values(weights, weighted)
 
 
 @jit
@@ -98,9 +99,9 @@ def _weigh_next_tile(
     Returns the state of the earlier tiles, the decay from `row_max` to the new maximum, and a pipeline that holds the
     new tile alone.
     """
-    dots, values = _multiply(wg, item, pipeline)
+    dots, words, values = _multiply(wg, item, pipeline, step, MASKED)
     counts = next_tile(pipeline.counts)
-    weights, decay, row_max = weigh(scores_of(wg, item, dots, step, counts, MASKED), row_max, wg.site, MASKED)
+    weights, decay, row_max = weigh(scores_of(wg, item, dots, words, step, counts, MASKED), row_max, wg.site, MASKED)
     counts = release_staged(wg, counts, MASKED)
     weights, sums = after_dropout(wg, item, weights, step, counts.kv), thread_sums(weights)
     v = wg.channels.v
@@ -127,9 +128,9 @@ def _lazy_step(wg: Warpgroup, item: Item, pipeline: Pipeline, step: gl.tensor, M
     """
     site: gl.constexpr = wg.site
     v, count, state = wg.channels.v, pipeline.counts.kv, pipeline.softmax
-    dots, values = _multiply(wg, item, pipeline)
+    dots, words, values = _multiply(wg, item, pipeline, step, MASKED)
     counts = next_tile(pipeline.counts)
-    scores = scores_of(wg, item, dots, step, counts, MASKED)
+    scores = scores_of(wg, item, dots, words, step, counts, MASKED)
     weights = weights_below(scores, state.row_max, site, MASKED)
     packed, sums = pack(weights, v.dtype), thread_sums(weights)
     overflows = any_above(sums, _DOMINANT if site.trains else 2.0**14 if v.dtype == gl.float16 else 2.0**48)
@@ -151,7 +152,8 @@ def first_step(wg: Warpgroup, item: Item, counts: Counts) -> Pipeline:
     """Fills the pipeline."""
     masked: gl.constexpr = wg.tiles.any_masked
     v, step = wg.channels.v, gl.to_tensor(0)
-    scores = scores_of(wg, item, first_dots(wg, item, counts.kv), step, counts, masked)
+    dots, words = first_dots(wg, item, counts.kv)
+    scores = scores_of(wg, item, dots, words, step, counts, masked)
     weights, _, row_max = weigh(scores, lowest_maxima(wg.tiles.keys), wg.site, masked)
     counts = release_staged(wg, counts, masked)
     packed = pack(after_dropout(wg, item, weights, step, counts.kv), v.dtype)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...common.softmax import LOWEST, Softmax, decay_between
 from ..forward.items import mailbox_of, store_item, take_item
 from ..forward.pingpong import await_pingpong_barrier, end_pingpong, signal_pingpong_barrier, start_pingpong
-from ..forward.scores import first_dots, key_vectors_of, release_staged, scores_of, start_dots
+from ..forward.scores import first_dots, key_vectors_of, release_staged, scores_of, start_dots, words_of
 from ..forward.state import Counts, Item, Warpgroup, first_unmasked_step, next_tile
 from ..forward.steps import await_values
 from ..primitives.gluon import await_matmuls, gl, jit, tma, warpgroup_mma
@@ -78,6 +78,7 @@ def _weight_bits(
     wg: Warpgroup,
     item: Item,
     dots: gl.tensor,
+    words: gl.tuple,
     qk_scale: gl.tensor,
     step: gl.tensor,
     counts: Counts,
@@ -89,7 +90,7 @@ def _weight_bits(
     """
     scale: gl.constexpr = wg.site.masked_scale if MASKED else wg.site.unmasked_scale
     proportional: gl.constexpr = wg.site.masked_proportional if MASKED else wg.site.unmasked_proportional
-    scores = scores_of(wg, item, dots if proportional else dots * qk_scale[:, None], step, counts, MASKED)
+    scores = scores_of(wg, item, dots if proportional else dots * qk_scale[:, None], words, step, counts, MASKED)
     tile_max = row_maxima(scores)
     if scale is None:
         bits = bits_of(scores, tile_max)
@@ -122,8 +123,8 @@ def _first_step(wg: Warpgroup, item: Item, q_scales: gl.tensor, counts: Counts) 
     masked: gl.constexpr = wg.tiles.any_masked
     step = gl.to_tensor(0)
     k_scale, v_scale = tile_scales(wg, item, step)
-    dots = first_dots(wg, item, counts.kv)
-    bits, tile_max = _weight_bits(wg, item, dots, q_scales * k_scale, step, counts, masked)
+    dots, words = first_dots(wg, item, counts.kv)
+    bits, tile_max = _weight_bits(wg, item, dots, words, q_scales * k_scale, step, counts, masked)
     counts = release_staged(wg, counts, masked)
     row_sum = thread_sums(zeros(wg.tiles.keys, 32)) if wg.site.scales_weights else zeros(8, 32)
     weighted = zeros(wg.channels.v.buffers[0].shape[-2], 32)
@@ -141,9 +142,10 @@ def _step(
     dots = start_dots(wg, item, counts.kv)
     products = _start_values(wg, pipeline.weights, previous)
     signal_pingpong_barrier(wg)
+    words = words_of(wg, item, step, MASKED)
     dots = await_matmuls(len(products), dots)
     wg.channels.k.release(counts.kv)
-    bits, tile_max = _weight_bits(wg, item, dots, q_scales * k_scale, step, counts, MASKED)
+    bits, tile_max = _weight_bits(wg, item, dots, words, q_scales * k_scale, step, counts, MASKED)
     tile_max, products = await_values(wg.channels.v, previous, tile_max, products)
     counts = release_staged(wg, counts, MASKED)
     state = _with_products(wg, pipeline, products)

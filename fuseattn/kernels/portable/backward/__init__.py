@@ -1,1 +1,1 @@
-"""The gradients, each with one writer."""
+"""The gradients, in plain Triton."""

@@ -9,10 +9,25 @@ from ....cost.gpus import Gpu
 from ....cost.problem import Problem, power_of_two
 from ...backward.config import RESERVED_BYTES, BackwardConfig, Tiling, row_width
 
+_JOINT_TILINGS = (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 2))
+
 
 @dataclass(frozen=True)
 class PortableBackwardConfig(BackwardConfig):
     passes: int = 1  # two where the registers cannot hold dK beside dV
+
+
+def joint_tiling(problem: Problem, gpu: Gpu) -> Tiling | None:
+    """For the steps of `joint.py`, where they apply."""
+    is_plain = problem.itemsize == 2 and not (problem.score_loads or problem.deterministic)
+    fills_tiles = problem.key_size > 32 and min(problem.queries, problem.keys) > 64
+    if not (gpu.multiplies_from_registers and is_plain and fills_tiles) or row_width(problem) > 256:
+        return None
+    for tiling in _JOINT_TILINGS:
+        operands = (tiling.owned + (tiling.stages - 1) * tiling.step) * row_width(problem)
+        if 2 * (operands + 2 * tiling.owned * tiling.step) + 2 * RESERVED_BYTES <= gpu.shared_bytes:
+            return tiling
+    return None
 
 
 def dk_dv_tiling(problem: Problem, gpu: Gpu) -> Tiling:

@@ -1,4 +1,4 @@
-"""The portable backward family: one kernel for dK and dV and one for dQ, for any GPU and any narrow head."""
+"""The portable backward family: kernels in plain Triton, for any GPU and any narrow head."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from ....cost.problem import Problem
 from ....cost.roofline import Estimate
 from ...backward.config import backward_estimate, row_width, with_splits
 from ...family import Family
-from .config import PortableBackwardConfig, dk_dv_tiling, dq_tiling
+from .config import PortableBackwardConfig, dk_dv_tiling, dq_tiling, joint_tiling
 from .plan import launch_plan
 
 _ATTAINED_RATE = 0.35
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableBackwardConfig]:
-    if not problem.is_wide:
+    if joint := joint_tiling(problem, gpu):
+        yield from with_splits(PortableBackwardConfig(joint, dq=None), problem)
+    elif not problem.is_wide:
         tilings, passes = (dk_dv_tiling(problem, gpu), dq_tiling(problem, gpu)), 1 + (row_width(problem) > 256)
         yield from with_splits(PortableBackwardConfig(*tilings, passes=passes), problem)
 

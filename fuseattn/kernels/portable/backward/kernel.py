@@ -1,6 +1,7 @@
 """One kernel for dK and dV, and one for dQ, in plain Triton. `backward/scores.py` has the equations.
 
-Each gradient has one writer, so every run gives the same bits.
+Each gradient then has one writer, so every run gives the same bits. Given a `dq_accum`, the first kernel takes the
+steps of `joint.py`, and the second is not needed.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from ...codegen.contract import Head, ScoreInputs
 from ...common.coordinates import KV_LEN, Q_LEN, head_of, kv_head, rows_of
 from ...common.matmul import as_factor, dot_products, matmul
 from ...common.signature import Operand, ScheduleTable
+from .joint import joint_step
 
 
 class _OwnedKeys(NamedTuple):
@@ -43,13 +45,12 @@ def _store(tile: tl.tensor, target: Operand, at: Head, row: tl.tensor, length: t
 
 
 @triton.jit
-def _sweep_queries(
+def _key_step(
     sums: tl.tuple,
     owned: _OwnedKeys,
     inputs: Inputs,
-    schedule: ScheduleTable,
-    first_step: tl.tensor,
-    end_step: tl.tensor,
+    at: Head,
+    first: tl.tensor,
     captured: tl.tuple,
     site: tl.constexpr,
     tiles: tl.constexpr,
@@ -58,24 +59,45 @@ def _sweep_queries(
     """Adds to dK and dV. The tiles of scores are transposed, with a row for each key."""
     d_k, d_v = sums
     checks: tl.constexpr = tiles.needs_bounds_check
+    query = first + tl.arange(0, tiles.step)
+    span = Span(first, tl.arange(0, tiles.step), captured[Q_LEN])
+    q, d_out = load_pair(inputs.q, inputs.d_out, at, span, tiles, MASKED and checks)
+    stats = as_rows(load_row_stats(inputs.row_stats, at, query, inputs.grid))
+    indices = Indices(at, query[None, :], owned.key[:, None])
+    dots = dot_products(owned.k, q, None, tiles.precision, MIRRORED=True)
+    weights, derivative = recompute_weights(ScoreInputs(dots), stats, indices, captured, site, checks, MASKED)
+    d_weights = dot_products(owned.v, d_out, None, tiles.precision, MIRRORED=True)
+    weights, d_scores = score_gradients(
+        weights, derivative, d_weights, stats.delta, None, indices, captured, site, checks, MASKED
+    )
+    d_v = matmul(weights.to(d_out.dtype), as_factor(d_out, tiles.precision), d_v, tiles.precision)
+    d_k = matmul(d_scores.to(q.dtype), as_factor(q, tiles.precision), d_k, tiles.precision)
+    return d_k, d_v
+
+
+@triton.jit
+def _sweep_queries(
+    sums: tl.tuple,
+    owned: _OwnedKeys,
+    inputs: Inputs,
+    dq_accum: tl.tensor,
+    schedule: ScheduleTable,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    captured: tl.tuple,
+    site: tl.constexpr,
+    tiles: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
     for step in range(first_step, end_step):
         n = tl.cast(step, tl.uint32)
         at = Head(owned.at.batch, owned.at.head, owned.at.group + (n % tiles.heads).to(tl.int32))
         first = step_start((n // tiles.heads).to(tl.int32), owned.position, schedule, tiles)
-        query = first + tl.arange(0, tiles.step)
-        span = Span(first, tl.arange(0, tiles.step), captured[Q_LEN])
-        q, d_out = load_pair(inputs.q, inputs.d_out, at, span, tiles, MASKED and checks)
-        stats = as_rows(load_row_stats(inputs.row_stats, at, query, inputs.grid))
-        indices = Indices(at, query[None, :], owned.key[:, None])
-        dots = dot_products(owned.k, q, None, tiles.precision, MIRRORED=True)
-        weights, derivative = recompute_weights(ScoreInputs(dots), stats, indices, captured, site, checks, MASKED)
-        d_weights = dot_products(owned.v, d_out, None, tiles.precision, MIRRORED=True)
-        weights, d_scores = score_gradients(
-            weights, derivative, d_weights, stats.delta, None, indices, captured, site, checks, MASKED
-        )
-        d_v = matmul(weights.to(d_out.dtype), as_factor(d_out, tiles.precision), d_v, tiles.precision)
-        d_k = matmul(d_scores.to(q.dtype), as_factor(q, tiles.precision), d_k, tiles.precision)
-    return d_k, d_v
+        if dq_accum is None:
+            sums = _key_step(sums, owned, inputs, at, first, captured, site, tiles, MASKED)
+        else:
+            sums = joint_step(sums, owned, inputs, dq_accum, at, first, captured, site, tiles, MASKED)
+    return sums
 
 
 @triton.jit
@@ -86,6 +108,7 @@ def fuseattn_backward_keys(
     d_out: tl.tuple,
     d_k: tl.tuple,
     d_v: tl.tuple,
+    dq_accum: tl.tensor,
     row_stats: tl.tensor,
     counters: tl.tensor,
     grid: tl.tuple,
@@ -110,11 +133,11 @@ def fuseattn_backward_keys(
     sums = (tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32))
     if tiles.masks or tiles.needs_bounds_check or site.unmasked_scale is not None:
         sums = _sweep_queries(
-            sums, owned, inputs, schedule, steps.first, steps.first_unmasked, captured, site, tiles, True
+            sums, owned, inputs, dq_accum, schedule, steps.first, steps.first_unmasked, captured, site, tiles, True
         )
     if tiles.scheduled or not tiles.masks:
         sums = _sweep_queries(
-            sums, owned, inputs, schedule, steps.first_unmasked, steps.end, captured, site, tiles, False
+            sums, owned, inputs, dq_accum, schedule, steps.first_unmasked, steps.end, captured, site, tiles, False
         )
     k_sum, v_sum = sums
     part = Head(at.batch, at.head, split)
