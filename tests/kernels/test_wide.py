@@ -48,6 +48,18 @@ def test_rows_that_see_no_key(form):
     check(form, *operands(140, 140, batch=2, heads=1, size=16))
 
 
+@pytest.mark.parametrize("form", ["causal", "padded_with_lowest", "padded_with_infinity", "sink_and_logsumexp"])
+@pytest.mark.parametrize("first, last", [(0, 0), (28, -12), (50, 20), (-10, -30), (-120, -120)])
+def test_zero_stands_in_for_moderate_maxima(form, first, last):
+    """The scores go from about the first height to the last, along the keys."""
+    q, k, v = operands(30, 270, torch.bfloat16, batch=2, heads=1, size=16)
+    q[..., 0], k[..., 0] = 4, torch.linspace(first, last, 270)
+    program, extras = ALL[form](q, k)
+    with forcing(of("wide")) as launched:
+        assert_fuses(program, q, k, v, *extras)
+    assert launched
+
+
 def test_no_softmax():
     check("sigmoid", *operands(40, 300, size=16))
 

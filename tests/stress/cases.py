@@ -331,6 +331,12 @@ GROUPS = {
         Case("split", "window", (3, 16, 2), (1, 9001), (512, 512), data="sink"),
         Case("shared", "paged", (37, 8, 2), (1, 2064), (1024, 1024)),
         Case("wide", "weights", (2, 4, 2), sizes=(512, 512)),
+        *_crossed(
+            Case("wide", "", (2, 8, 4), sizes=(512, 512)),
+            form=("dense", "causal", "padded_with_lowest", "documents"),
+            data=_SCORES,
+            rank=(0, 1),
+        ),
         Case("wide", "causal", (1, 16, 1), (4100, 4100), (512, 512), backward="wide"),  # several launches for a head
         Case("wide", "window", (1, 4, 2), sizes=(320, 264), dtype=F32, backward="wide"),
         *_crossed(

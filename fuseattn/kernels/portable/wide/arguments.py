@@ -29,6 +29,7 @@ class Tiles:
     width: int  # features of the result for each program
     depth: int  # keys in each step of its matmul
     precision: str
+    has_headroom: bool  # whether a weight may be far from one
 
 
 @dataclass(frozen=True)

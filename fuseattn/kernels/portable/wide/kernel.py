@@ -1,12 +1,17 @@
 """The forward pass. Each tile's weights are relative to its own maxima, and are rescaled as they meet V.
 
 They are stored in the order of the item's walk. `statistics` is shaped (item, step, maximum or sum, row).
+
+Under `tiles.has_headroom`, zero stands in for every moderate maximum. Mostly an item's tiles then agree, and their
+weights go from shared memory to the tensor cores as they are.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ...codegen.contract import ScoreInputs
+from ...codegen.contract import Head, ScoreInputs
 from ...common import softmax
 from ...common.coordinates import KV_LEN, Q_LEN, kv_head
 from ...common.matmul import as_factor, dot_products, matmul
@@ -19,6 +24,7 @@ from .arguments import Items
 from .items import Item, item_at, stored_at
 
 _MERGED_STEPS = tl.constexpr(8)
+_LEAST_MODERATE, _MOST_MODERATE = tl.constexpr(-16.0), tl.constexpr(32.0)
 
 
 @triton.jit
@@ -58,7 +64,14 @@ def fuseattn_wide_weights(
         keys = wide_rows(Operand(*k), kv_head(item.at), key, captured[KV_LEN], tiles.key_size)
         dots = dot_products(queries, keys, None, tiles.precision)
         scores = site.masked(ScoreInputs(dots), item.at, query[:, None], key[None, :], captured)
-        tile, _, state = softmax.step(softmax.start(dots, tl.zeros([tiles.rows], tl.float32)), scores, site, True)
+        state = softmax.start(dots, tl.zeros([tiles.rows], tl.float32))
+        if tiles.has_headroom:
+            row_max = softmax.maximum_with(scores, state.row_max, site, True)
+            row_max = tl.where((row_max > _LEAST_MODERATE) & (row_max < _MOST_MODERATE), 0.0, row_max)
+            tile = softmax.weights_below(scores, row_max, site, True)
+            state = Softmax(dots, row_max, tl.sum(tile, 1))
+        else:
+            tile, _, state = softmax.step(state, scores, site, True)
         if site.has_dropout:
             tile = tl.where(site.dropout_mask(None, item.at, query[:, None], key[None, :], captured), tile, 0.0)
         column = step * tiles.keys + tl.arange(0, tiles.keys)
@@ -69,16 +82,53 @@ def fuseattn_wide_weights(
 
 
 @triton.jit
-def _merged(statistics: tl.tensor, steps: tl.tensor, items: Items, tiles: tl.constexpr) -> Softmax:
-    """The statistics of whole rows, with nothing `weighted`."""
+def _merged(statistics: tl.tensor, steps: tl.tensor, items: Items, tiles: tl.constexpr) -> tl.tuple:
+    """The statistics of whole rows, with nothing `weighted`, and whether any weight is relative to another maximum."""
     zeros = tl.zeros([1, tiles.rows], tl.float32)
-    state = softmax.start(zeros, zeros)
+    state, least_max = softmax.start(zeros, zeros), tl.full([_MERGED_STEPS, tiles.rows], float("inf"), tl.float32)
     for first in range(0, steps, _MERGED_STEPS):
         step = first + tl.arange(0, _MERGED_STEPS)[:, None]
         maxima = _maxima_at(statistics, step, tl.arange(0, tiles.rows)[None, :], items, tiles)
-        row_max = tl.load(maxima, step < steps, softmax.LOWEST)
-        state = softmax.merge(Softmax(zeros, row_max, tl.load(maxima + tiles.rows, step < steps, 0.0)), state)
-    return Softmax(zeros, tl.max(state.row_max, 0), tl.sum(state.row_sum, 0))
+        row_max, row_sum = (
+            tl.load(maxima, step < steps, softmax.LOWEST),
+            tl.load(maxima + tiles.rows, step < steps, 0.0),
+        )
+        state = softmax.merge(Softmax(zeros, row_max, row_sum), state)
+        least_max = tl.where(row_sum == 0, least_max, tl.minimum(least_max, row_max))
+    maxima_differ = tl.max((least_max < state.row_max).to(tl.int32)) != 0
+    return Softmax(zeros, tl.max(state.row_max, 0), tl.sum(state.row_sum, 0)), maxima_differ
+
+
+class _Stored(NamedTuple):
+    """What the first kernel left for an item."""
+
+    weights: tl.tensor
+    statistics: tl.tensor
+    items: Items
+    walk: tl.tuple
+    schedule: ScheduleTable
+
+
+@triton.jit
+def _weighted(
+    stored: _Stored, v: Operand, at: Head, row_max: tl.tensor, keys: tl.tensor, tiles: tl.constexpr
+) -> tl.tensor:
+    """P V, for this program's features. The weights are rescaled to `row_max`, unless that is None."""
+    weights, statistics, items, walk, schedule = stored
+    row, within = tl.arange(0, tiles.rows), tl.arange(0, tiles.depth)
+    total = tl.zeros([tiles.rows, tiles.width], tl.float32)
+    parts: tl.constexpr = tiles.keys // tiles.depth
+    for count in range(walk.steps * parts):
+        part = tl.cast(count, tl.int32)
+        key = key_start(part // parts, walk, schedule, tiles) + part % parts * tiles.depth + within
+        values = wide_rows(v, kv_head(at), key, keys, tiles.value_size)
+        v_tile = load_features(values, tl.program_id(0) * tiles.width, tiles.width)
+        tile = tl.load(stored_at(weights, tl.program_id(1) * tiles.rows + row, part * tiles.depth + within, items))
+        if row_max is not None:
+            own_max = tl.load(_maxima_at(statistics, part // parts, row, items, tiles))
+            tile = (tile * softmax.decay_between(own_max, row_max)[:, None]).to(v_tile.dtype)
+        total = matmul(tile, as_factor(v_tile, tiles.precision), total, tiles.precision)
+    return total
 
 
 @triton.jit
@@ -99,19 +149,12 @@ def fuseattn_wide_values(
     items, schedule = Items(*items), ScheduleTable(*schedule)
     item, row = item_at(first_item + tl.program_id(1), items, tiles.rows), tl.arange(0, tiles.rows)
     walk, first_feature = _walk_of(item, captured, schedule, site, tiles), tl.program_id(0) * tiles.width
-    state = _merged(statistics, walk.steps, items, tiles)
-    total, within = tl.zeros([tiles.rows, tiles.width], tl.float32), tl.arange(0, tiles.depth)
-    parts: tl.constexpr = tiles.keys // tiles.depth
-    for count in range(walk.steps * parts):
-        part = tl.cast(count, tl.int32)
-        key = key_start(part // parts, walk, schedule, tiles) + part % parts * tiles.depth + within
-        values = wide_rows(Operand(*v), kv_head(item.at), key, captured[KV_LEN], tiles.value_size)
-        v_tile = load_features(values, first_feature, tiles.width)
-        tile = tl.load(stored_at(weights, tl.program_id(1) * tiles.rows + row, part * tiles.depth + within, items))
-        if site.has_softmax:
-            own_max = tl.load(_maxima_at(statistics, part // parts, row, items, tiles))
-            tile = (tile * softmax.decay_between(own_max, state.row_max)[:, None]).to(v_tile.dtype)
-        total = matmul(tile, as_factor(v_tile, tiles.precision), total, tiles.precision)
+    state, maxima_differ = _merged(statistics, walk.steps, items, tiles)
+    stored = _Stored(weights, statistics, items, walk, schedule)
+    if maxima_differ if tiles.has_headroom else site.has_softmax:
+        total = _weighted(stored, Operand(*v), item.at, state.row_max, captured[KV_LEN], tiles)
+    else:
+        total = _weighted(stored, Operand(*v), item.at, None, captured[KV_LEN], tiles)
     state, query = softmax.as_columns(softmax.with_weighted(state, total)), item.first_query + row[:, None]
     feature = first_feature + tl.arange(0, tiles.width)[None, :]
     store_results(state, Operand(*out), Operand(*row_out), item.at, query, feature, captured, site, first_feature)
