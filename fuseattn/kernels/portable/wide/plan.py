@@ -23,7 +23,7 @@ def launch_plan(config: WideConfig, call: Call, gpu: Gpu) -> LaunchPlan:
     plan, problem = PlanBuilder(call.bindings()), problem_of(call)
     rows, keys, values = config.scores.rows, config.scores.columns, config.values
     sizes = problem.key_size, problem.value_size, values.columns, values.depth
-    may_grow = problem.has_headroom and problem.has_softmax and not problem.exact_softmax
+    may_grow = problem.has_headroom and problem.has_softmax and not (problem.exact_softmax or problem.batch_invariant)
     tiles = Tiles(*key_walk(call, rows, keys), *sizes, call.precision, may_grow and call.v.dtype == torch.bfloat16)
     site = site_arguments(plan, call, tiles.needs_bounds_check)
     items = Items(call.q.shape[1], problem.group, ceil_div(problem.queries, rows), padded_keys(problem))
