@@ -72,6 +72,11 @@ def test_one_portable_kernel_for_all_three_gradients(form, size, step, frozen):
     check("portable", form, *operands(size=size, value_size=48), frozen, dk_dv=Tiling(128, step, 8, 2), dq=None)
 
 
+def test_bands_of_keys_leave_out_no_tile():
+    q, k, v = operands(queries=170, keys=170, heads=2, kv_heads=2)
+    check("portable", "causal", q, k, v, dk_dv=Tiling(16, 128, 4, 2), query_splits=2)
+
+
 @pytest.mark.parametrize("form", ["window", "cache_position", "window_for_each_head"])
 def test_ranges_list_the_tiles_that_a_scan_would(form, monkeypatch):
     """Otherwise the sums would be in another order."""

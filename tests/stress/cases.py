@@ -13,6 +13,7 @@ from caches import CACHES, in_pages, latent, over_cache
 from dispatchers import changed, forcing, forcing_backward, of
 from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, VOTED, with_jvp, with_readout, with_relative_shift
 from fuseattn.cost.gpus import GPUS
+from fuseattn.kernels import devices
 from fuseattn.passes import planning
 from support import Recording
 
@@ -95,15 +96,23 @@ class Case:
         walk = {"lazy": self.lazy} if self.forward in ("blackwell", "portable") else {}
         with (
             mock.patch.multiple(planning, **choices),
-            mock.patch.dict(os.environ, {"DISABLE_MMA_V3": "1"} if self.gpu else {}),
-            changed(gpu_of=lambda _: GPUS[self.gpu]) if self.gpu else contextlib.nullcontext(),
+            _standing_in_for(GPUS[self.gpu]) if self.gpu else contextlib.nullcontext(),
             forcing(PLANS[self.forward], self.rank, **walk) as forward,
             forcing_backward(self.backward, self.carries) as backward,
         ):
             yield
         assert forward and {plan.family.name for plan in backward} == {self.backward} - {None}
         assert all(plan.config.carries_dq == self.carries for plan in backward)
-        assert not self.gpu or all(bool(plan.config.dq) == self.deterministic for plan in backward)
+        assert not self.gpu or self.deterministic or not any(plan.config.dq for plan in backward)
+
+
+@contextlib.contextmanager
+def _standing_in_for(gpu):
+    try:
+        with mock.patch.dict(os.environ, DISABLE_MMA_V3="1"), changed(gpu_of=lambda _: gpu):
+            yield
+    finally:
+        devices.gpu_of.cache_clear()  # or it would go on taking the H100 for an Ampere
 
 
 def _with_scores(heights):

@@ -98,10 +98,13 @@ class Printer:
 
     @remembering()
     def word(self, root: Expr, own_first_key: str) -> str:
-        """A separable condition as bits. All but ranges of keys need the `SHARED_KEYS` of `key_bits.py`."""
+        """A separable condition as bits.
+
+        All but ranges of keys need the `SHARED_KEYS` of `key_bits.py`, and `tile_key`, which is any key of the tile.
+        """
 
         def at_shared_keys(expr: Expr) -> str:
-            return f"({', '.join(self.name(_at_shared_key(expr, name)) for name in SHARED_KEYS)})"
+            return f"({', '.join(self.name(_at_key(expr, name)) for name in SHARED_KEYS)})"
 
         @recursive
         def bits(expr: Expr) -> str:
@@ -113,7 +116,7 @@ class Printer:
                 limit = apply("minimum", apply("maximum", right if left.op == "key" else left, -1), INDEX_LIMIT)
                 return f"key_bits.{'up_to' if left.op == 'key' else 'from_on'}({self.name(limit)}, {own_first_key})"
             if not varies_within_a_tile(expr):
-                return f"tl.where({self.name(_at_shared_key(expr, SHARED_KEYS[0]))}, -1, 0)"
+                return f"tl.where({self.name(_at_key(expr, 'tile_key'))}, -1, 0)"
             if "query" not in expr.reads:
                 return f"key_bits.voted({at_shared_keys(expr)})"
             labels = labels_of(expr)
@@ -218,7 +221,7 @@ def _is_always_exact(expr: Expr) -> bool:
     return not expr.dtype.is_float or (expr.op == "mul" and expr.args[1] is const(-1.0))
 
 
-def _at_shared_key(expr: Expr, name: str) -> Expr:
+def _at_key(expr: Expr, name: str) -> Expr:
     return rewrite(expr, lambda part: variable(name, part.dtype, part.bounds) if part.op == "key" else None)
 
 

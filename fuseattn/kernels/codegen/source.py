@@ -121,6 +121,7 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
 def _words_function(conditions: list[Expr], signature: Signature) -> str:
     printer = Printer(signature)
     printer.lines += [f"{key} = key_bits.shared_key(first_key, captured[1], {n})" for n, key in enumerate(SHARED_KEYS)]
+    printer.lines.append("tile_key = tl.minimum(first_key, captured[1] - 1)")
     words = "".join(f"query * 0 | {printer.word(x, 'key_bits.own_first_key(first_key)')}, " for x in conditions)
     return printer.function("words", "at, query, first_key", f"({words})")
 

@@ -59,7 +59,7 @@ class HopperConfig:
         stored = self.rows * sum(min(chunk, self.store_columns) for chunk in value_chunks)
         operands = self.rows * self.q_stages * key_width + self.stages * self.keys * (key_width + sum(value_chunks))
         staged = self.staged_stages * self.rows * self.keys * problem.staged_itemsize
-        vectors = (self.stages + 1) * self.keys * 8 * min(problem.key_vectors, MAX_KEY_VECTORS)
+        vectors = (self.stages + 1) * self.keys * 8 * min(problem.key_loads, MAX_KEY_VECTORS)
         return self.itemsize * operands + 2 * stored + staged + vectors + RESERVED_BYTES
 
     def needed_registers(self, value_size: int) -> int:
@@ -79,5 +79,5 @@ class HopperConfig:
         return REGISTERS[self.warpgroups, self.resident]
 
     def may_overlap_items(self, problem: Problem) -> bool:
-        is_roomy = problem.value_size <= 128 and not (problem.key_vectors and self.is_crowded(problem.value_size))
+        is_roomy = problem.value_size <= 128 and not (problem.key_loads and self.is_crowded(problem.value_size))
         return is_roomy and self.overlap == "softmax" and self.loader == "tma"

@@ -9,8 +9,6 @@ from ....cost.gpus import Gpu
 from ....cost.problem import Problem, power_of_two
 from ...backward.config import RESERVED_BYTES, BackwardConfig, Tiling, row_width
 
-_JOINT_TILINGS = (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 2))
-
 
 @dataclass(frozen=True)
 class PortableBackwardConfig(BackwardConfig):
@@ -23,7 +21,8 @@ def joint_tiling(problem: Problem, gpu: Gpu) -> Tiling | None:
     fills_tiles = problem.key_size > 32 and min(problem.queries, problem.keys) > 64
     if not (gpu.multiplies_from_registers and is_plain and fills_tiles) or row_width(problem) > 256:
         return None
-    for tiling in _JOINT_TILINGS:
+    tilings = (Tiling(128, 32, 4, 3),) if row_width(problem) <= 128 else (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2))
+    for tiling in tilings:
         operands = (tiling.owned + (tiling.stages - 1) * tiling.step) * row_width(problem)
         if 2 * (operands + 2 * tiling.owned * tiling.step) + 2 * RESERVED_BYTES <= gpu.shared_bytes:
             return tiling

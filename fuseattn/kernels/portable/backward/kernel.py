@@ -20,6 +20,8 @@ from ...common.matmul import as_factor, dot_products, matmul
 from ...common.signature import Operand, ScheduleTable
 from .joint import joint_step
 
+_BAND = tl.constexpr(8)  # tiles of keys
+
 
 class _OwnedKeys(NamedTuple):
     k: tl.tensor
@@ -101,6 +103,20 @@ def _sweep_queries(
 
 
 @triton.jit
+def _in_bands(number: tl.tensor, count: tl.tensor, key_tiles: tl.tensor, tiles: tl.constexpr) -> tl.tuple:
+    """The head of K and the tile of keys with this number.
+
+    Under a causal mask the first keys take longest, so every head's first band starts before any head's second. The
+    programs of a band share their queries in the L2 cache.
+    """
+    band = _BAND if tiles.masks else key_tiles
+    heads = count // key_tiles
+    first = number // (heads * band) * band
+    within, width = number - first * heads, tl.minimum(band, key_tiles - first)
+    return within // width, first + within % width
+
+
+@triton.jit
 def fuseattn_backward_keys(
     q: tl.tuple,
     k: tl.tuple,
@@ -121,8 +137,8 @@ def fuseattn_backward_keys(
     grid, schedule = RowGrid(*grid), ScheduleTable(*schedule)
     inputs = Inputs(Operand(*q), Operand(*k), Operand(*v), Operand(*d_out), row_stats, grid)
     splits = grid.groups // tiles.heads * tiles.query_splits
-    split, owner = tl.program_id(0) % splits, tl.program_id(0) // splits // grid.tiles
-    first = tl.program_id(0) // splits % grid.tiles * tiles.owned
+    owner, tile = _in_bands(tl.program_id(0) // splits, tl.num_programs(0) // splits, grid.tiles, tiles)
+    split, first = tl.program_id(0) % splits, tile * tiles.owned
     at = Head(owner // grid.heads, owner % grid.heads, split // tiles.query_splits * tiles.heads)
     key = first + tl.arange(0, tiles.owned)
     walk = masked_if_huge(plan_walk(at, first, captured[KV_LEN], captured[Q_LEN], schedule, tiles), counters, site)
