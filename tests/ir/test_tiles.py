@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fuseattn.ir.analysis.masks import find_mask, without_mask
 from fuseattn.ir.analysis.scores import distance_function, separate_distances, split_scale
-from fuseattn.ir.analysis.separable import set_apart
+from fuseattn.ir.analysis.separable import set_apart, varies_within_a_tile
 from fuseattn.ir.analysis.tiles import MAX_SCHEDULED_QUERIES, RowBounds, key_ranges
 from fuseattn.ir.build import all_of, any_of, apply, negate, where
 from fuseattn.ir.dtypes import DType
@@ -165,3 +165,10 @@ def test_setting_ranges_apart_changes_no_value(first, second, tile, join):
     score = apply("mul", where(join(first, apply("le", KEY, QUERY), second), SCORE, -3.0), 2.0)
     dots = torch.randn(tile[1] - tile[0] + 1, KEYS)
     assert torch.equal(*torch.broadcast_tensors(*(on_tile(x, tile, score=dots) for x in (set_apart(score), score))))
+
+
+@pytest.mark.parametrize("divisor, offset", [(128, 0), (256, 0), (64, 0), (192, 0), (-128, 0), (128, 1)])
+def test_only_a_table_of_whole_tiles_is_the_same_throughout_one(divisor, offset):
+    block = apply("floor_divide", apply("add", index("key"), offset), divisor)
+    blocks = ((torch.arange(1024) + offset) // divisor).view(-1, 128)
+    assert varies_within_a_tile(load(0, DType.BOOL, [block])) == bool((blocks != blocks[:, :1]).any())

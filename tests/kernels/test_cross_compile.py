@@ -161,6 +161,15 @@ def test_the_portable_backward_fits_shared_memory(gpu, size, dtype):
     assert all(kernel.metadata.shared <= GPUS[gpu].shared_bytes for kernel in kernels)
 
 
+@pytest.mark.parametrize("form, values", [("padded_with_infinity", torch.bfloat16), ("documents", torch.float16)])
+def test_the_joint_backward_fits_beside_a_ragged_mask_from_data(form, values):
+    q, k, v = (torch.empty(2, 16, 4000, 128, dtype=x, requires_grad=True) for x in (torch.bfloat16,) * 2 + (values,))
+    program, extras = FORMS[form](q, k)
+    kernels = cross.kernels_of(program, (q, k, v, *extras), GPUS["A100"])
+    assert kernels[-1].name == "fuseattn_backward_narrow"
+    assert all(kernel.metadata.shared <= GPUS["A100"].shared_bytes for kernel in kernels)
+
+
 @pytest.mark.parametrize("size", [128, 80])
 def test_each_warp_of_the_joint_backward_takes_a_square(size):
     """It hangs on where Triton stops its search for connected matmuls."""

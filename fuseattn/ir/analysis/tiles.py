@@ -134,10 +134,10 @@ def _of_blocks(load: Expr) -> Span | None:
 
 
 def block_size(expr: Expr, axis: str) -> int | None:
-    """`n`, if the expression reads the axis only as `axis // n`."""
+    """A positive `n`, if the expression reads the axis only as `axis // n`."""
     readers = find(expr, lambda part: any(arg.op == axis for arg in part.args))
     is_quotient = len(readers) == 1 and readers[0].op == "floor_divide" and readers[0].args[1].is_const
-    return readers[0].args[1].value_as(int) if is_quotient else None
+    return readers[0].args[1].value_as(int) if is_quotient and readers[0].args[1].number > 0 else None
 
 
 def _divides_by_positive(expr: Expr) -> bool:

@@ -21,8 +21,10 @@ def joint_tiling(problem: Problem, gpu: Gpu) -> Tiling | None:
     fills_tiles = problem.key_size > 32 and min(problem.queries, problem.keys) > 64
     if not (gpu.multiplies_from_registers and is_plain and fills_tiles) or row_width(problem) > 256:
         return None
-    tilings = (Tiling(128, 32, 4, 3),) if row_width(problem) <= 128 else (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2))
-    for tiling in tilings:
+    # On an A100, a third stage leaves no room for the buffers of anything that the score loads.
+    stages = 2 if problem.masked_by_data or problem.key_loads or problem.row_words > 2 else 3
+    wider = Tiling(128, 64, 8, stages), Tiling(64, 64, 4, 2)
+    for tiling in (Tiling(128, 32, 4, 3),) if row_width(problem) <= 128 else wider:
         operands = (tiling.owned + (tiling.stages - 1) * tiling.step) * row_width(problem)
         if 2 * (operands + 2 * tiling.owned * tiling.step) + 2 * RESERVED_BYTES <= gpu.shared_bytes:
             return tiling

@@ -73,7 +73,7 @@ def joint_step(
         weights, derivative, d_weights, stats.delta, None, indices, captured, site, checks, MASKED
     )
     d_scores = tl.trans(d_scores).to(q.dtype)
-    d_v = _apart(tl.dot(_apart(weights.to(q.dtype)), d_out, d_v))
+    d_v = _apart(tl.dot(_apart(weights.to(d_out.dtype)), d_out, d_v))
     d_k = _apart(tl.dot(tl.trans(d_scores), q, d_k))
     add_by_atomics(dq_accum, _apart(tl.dot(d_scores, owned.k)), at, first, inputs.grid)
     return d_k, d_v
