@@ -289,3 +289,12 @@ def test_each_hopper_plan_for_the_narrowest_values_builds():
         torch.compiler.reset()
         with forcing(of("hopper", lambda config: config.resident == 2), rank) as launched:
             assert cross.kernels_of(FORMS["dense"](q, k)[0], (q, k, v), GPUS["H100"]) and launched
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_wide_heads_leave_a_matmul_in_flight(trains):
+    kernels = [x for x in compiled("causal", "H100", 2048, 2048, 512, trains=trains) if "wide" in x.name]
+    for kernel in {kernel.name: kernel for kernel in kernels}.values():
+        waits = [line for line in cross.instructions(kernel) if line.startswith("WARPGROUP.DEPBAR")]
+        assert not all(line.endswith("0x0") for line in waits), kernel.name
+    assert kernels

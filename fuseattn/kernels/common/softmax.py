@@ -116,18 +116,23 @@ def as_columns(state: Softmax) -> Softmax:
 
 
 @triton.jit
+def merge_pairs(left: Softmax, right: Softmax) -> Softmax:
+    """Element by element."""
+    row_max = tl.maximum(left.row_max, right.row_max)
+    left_decay, right_decay = decay_between(left.row_max, row_max), decay_between(right.row_max, row_max)
+    weighted = left.weighted * left_decay + right.weighted * right_decay
+    return Softmax(weighted, row_max, left.row_sum * left_decay + right.row_sum * right_decay)
+
+
+@triton.jit
 def merge(parts: Softmax, earlier: Softmax) -> Softmax:
     """One row's state from its partial ones: `parts`, stacked along the first axis, and `earlier` or None."""
     row_max = tl.max(parts.row_max, 0, keep_dims=True)
     decay = decay_between(parts.row_max, row_max)
     weighted = tl.sum(parts.weighted * decay, 0, keep_dims=True)
     row_sum = tl.sum(parts.row_sum * decay, 0, keep_dims=True)
-    if earlier is not None:
-        new_max = tl.maximum(earlier.row_max, row_max)
-        earlier_decay, decay = decay_between(earlier.row_max, new_max), decay_between(row_max, new_max)
-        weighted = earlier.weighted * earlier_decay + weighted * decay
-        row_max, row_sum = new_max, earlier.row_sum * earlier_decay + row_sum * decay
-    return Softmax(weighted, row_max, row_sum)
+    merged = Softmax(weighted, row_max, row_sum)
+    return merged if earlier is None else merge_pairs(earlier, merged)
 
 
 @triton.jit

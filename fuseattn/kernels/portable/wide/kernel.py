@@ -84,17 +84,17 @@ def fuseattn_wide_weights(
 @triton.jit
 def _merged(statistics: tl.tensor, steps: tl.tensor, items: Items, tiles: tl.constexpr) -> tl.tuple:
     """The statistics of whole rows, with nothing `weighted`, and whether any weight is relative to another maximum."""
-    zeros = tl.zeros([1, tiles.rows], tl.float32)
-    state, least_max = softmax.start(zeros, zeros), tl.full([_MERGED_STEPS, tiles.rows], float("inf"), tl.float32)
+    # Several states for each row, which meet only at the end, since that takes shuffles.
+    zeros = tl.zeros([_MERGED_STEPS, tiles.rows], tl.float32)
+    state, least_max = softmax.start(zeros, zeros), zeros + float("inf")
     for first in range(0, steps, _MERGED_STEPS):
         step = first + tl.arange(0, _MERGED_STEPS)[:, None]
         maxima = _maxima_at(statistics, step, tl.arange(0, tiles.rows)[None, :], items, tiles)
-        row_max, row_sum = (
-            tl.load(maxima, step < steps, softmax.LOWEST),
-            tl.load(maxima + tiles.rows, step < steps, 0.0),
-        )
-        state = softmax.merge(Softmax(zeros, row_max, row_sum), state)
+        row_max = tl.load(maxima, step < steps, softmax.LOWEST)
+        row_sum = tl.load(maxima + tiles.rows, step < steps, 0.0)
+        state = softmax.merge_pairs(state, Softmax(zeros, row_max, row_sum))
         least_max = tl.where(row_sum == 0, least_max, tl.minimum(least_max, row_max))
+    state = softmax.merge(state, None)
     maxima_differ = tl.max((least_max < state.row_max).to(tl.int32)) != 0
     return Softmax(zeros, tl.max(state.row_max, 0), tl.sum(state.row_sum, 0)), maxima_differ
 
@@ -118,6 +118,7 @@ def _weighted(
     row, within = tl.arange(0, tiles.rows), tl.arange(0, tiles.depth)
     total = tl.zeros([tiles.rows, tiles.width], tl.float32)
     parts: tl.constexpr = tiles.keys // tiles.depth
+    tl.assume(walk.steps * parts > 0)  # beside a path round the loop, ptxas would serialise the matmuls
     for count in range(walk.steps * parts):
         part = tl.cast(count, tl.int32)
         key = key_start(part // parts, walk, schedule, tiles) + part % parts * tiles.depth + within
