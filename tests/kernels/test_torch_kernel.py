@@ -46,6 +46,17 @@ def test_it_takes_the_whole_call_in_both_directions(is_small, form, dtype, by_bl
     assert by_blocks == [] and backend.sites[0].runs_as == "torch_kernel"
 
 
+@pytest.mark.parametrize("bias_shape", [None, (2, 1), (1, 6), (2, 6)], ids=str)
+def test_the_heads_of_a_group_share_a_pass_over_the_keys(bias_shape, by_blocks, monkeypatch):
+    monkeypatch.setattr(fused, "_SMALL_CALL", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    biases = [torch.randn(*bias_shape, 1, 90)] if bias_shape else []
+    program = attention(lambda s, i, j, *bias: s + bias[0] if bias else s)
+    with mock.patch.object(fused, "cpu_attention", wraps=fused.cpu_attention) as kernel:
+        assert_fuses(program, *qkv(1, 90, heads=6, kv_heads=2), *biases)
+    assert {call.args[0].shape[:3] for call in kernel.call_args_list} == {(2, 2, 3)} and by_blocks == []
+
+
 @pytest.mark.parametrize("form", ["softcap", "weights_dropped"])
 def test_other_forms_run_in_blocks(form, by_blocks):
     q, k, v = qkv(70)

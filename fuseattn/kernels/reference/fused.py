@@ -54,7 +54,7 @@ def forward(call: Call) -> Iterator[Rows]:
     """Fills the results, but for the rows that it yields."""
     if form := _form_of(call):
         for part in _parts(call, form, call.dtype):
-            out, lse = cpu_attention(part.q, part.k, part.v, 0.0, form.is_causal, **_options(part, form))
+            out, lse = _attend(part.q, part.k, part.v, part.bias, form)
             _store(call, part.rows, out, lse)
             limits = _trusted_limits(form, exact=call.spec.row_outputs != () or _reads_max(call))
             if not _are_trusted(lse, limits):
@@ -83,13 +83,26 @@ def shortcut(call: Call, results: Sequence[Tensor]) -> Callable[..., list[Tensor
     def run(q: Tensor, k: Tensor, v: Tensor, _schedule: Tensor | None, *tensors: Tensor) -> list[Tensor] | None:
         bias = _whole_mask(form, Captured(tensors, scalars), sizes, device)
         q, k, v = q.as_strided(*q_view), k.as_strided(*k_view), v.as_strided(*v_view)
-        mean, lse = cpu_attention(q, k, v, 0.0, form.is_causal, attn_mask=bias, scale=form.scale)
+        mean, lse = _attend(q, k, v, bias, form)
         if not _are_trusted(lse, limits):
             return None
         out, *empty = (torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype in layouts)
         return [out.copy_(mean.view_as(out)), *empty]
 
     return run
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, form: Affine) -> tuple[Tensor, Tensor]:
+    """torch's kernel reads K and V again for each head of a group. Given as one head's queries, they share a pass."""
+    batch, heads, queries, size = q.shape
+    kv_heads, keys = k.shape[1:3]
+    is_long_step = queries == 1 and heads > kv_heads and q.numel() * keys > _SMALL_CALL
+    if not is_long_step or form.is_causal or batch * kv_heads < torch.get_num_threads():
+        return cpu_attention(q, k, v, 0.0, form.is_causal, attn_mask=bias, scale=form.scale)
+    if bias is not None and bias.shape[1] > 1:
+        bias = bias.view(len(bias), kv_heads, -1, keys)
+    out, lse = cpu_attention(q.reshape(batch, kv_heads, -1, size), k, v, 0.0, False, attn_mask=bias, scale=form.scale)
+    return out.reshape(q.shape), lse.reshape(batch, heads, 1)
 
 
 def backward(call: Backward) -> bool:
