@@ -73,6 +73,23 @@ def paged_latent(work):
     return read, [normal(pages, PAGE, 1, LATENT + ROTARY), table]
 
 
+def sparse_latent(fp8):
+    """As DeepSeek-V3.2 serves it: each token reads slots of its own. In FP8, 128 features share a scale."""
+
+    def read(rotary, codes, scales, chosen):
+        values = codes[chosen]
+        if fp8:
+            values = (values.float().unflatten(-1, (-1, 128)) * scales[chosen][..., None]).flatten(-2).bfloat16()
+        return torch.cat([values, rotary[chosen]], -1)[:, None], values[:, None]
+
+    def make(work):
+        codes, scales = normal(work.keys, LATENT), torch.rand(work.keys, LATENT // 128, device=DEVICE) + 0.5
+        chosen = torch.randint(work.keys, (work.batch, work.read), device=DEVICE, dtype=torch.int32)
+        return read, [normal(work.keys, ROTARY), codes.to(torch.float8_e4m3fn) if fp8 else codes, scales, chosen]
+
+    return make
+
+
 def top_keys(work):
     def read(k, v, chosen):
         return [x.gather(2, chosen[..., None].expand(-1, -1, -1, 128)) for x in (k, v)]
@@ -94,9 +111,7 @@ class Step:
 
     def inputs(self):
         read, stored = self.cache(self)
-        q = normal(
-            self.batch, self.heads, self.queries, LATENT + ROTARY if self.cache in (latent, paged_latent) else 128
-        )
+        q = normal(self.batch, self.heads, self.queries, LATENT + ROTARY if "latent" in self.name else 128)
         shares = 0.88 ** torch.arange(self.batch, device=DEVICE)
         return read, (q, (shares * self.keys).long() + 1 if self.unequal else None, *stored)
 
@@ -113,6 +128,8 @@ STEPS = [
     Step("latent-128", latent, batch=64, heads=128),
     Step("latent-128-paged", paged_latent, batch=64, heads=128),
     Step("latent-128-unequal", latent, keys=16384, heads=128, unequal=True),
+    Step("sparse-latent", sparse_latent(fp8=False), batch=256, keys=524288, heads=128, read=2048),
+    Step("sparse-latent-fp8", sparse_latent(fp8=True), batch=256, keys=524288, heads=128, read=2048),
     Step("dense-128k", contiguous, batch=8, keys=131072),
     Step("top-2048", top_keys, batch=8, keys=131072, read=2048),
     Step("prefill-contiguous", contiguous, batch=2, keys=8192, queries=1024),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..ir.analysis.masks import find_mask, without_mask
-from ..ir.analysis.rows import aligned_load, as_stored, pieces
+from ..ir.analysis.rows import aligned_load, as_scaled_blocks, as_stored, pieces
 from ..ir.analysis.scores import distance_function, matrix_load, with_distance_table
 from ..ir.analysis.separable import varies_within_a_tile
 from ..ir.analysis.shifts import needs_true_max
@@ -88,6 +88,8 @@ def _row_work(row: Expr | None, size: int) -> RowWork | None:
     if row is None:
         return None
     gathers = any(expr.op == "load" and any("load" in at.reads for at in expr.args) for expr in walk(row))
+    blocks = as_scaled_blocks(row, size)
+    stored_itemsize = TORCH_DTYPES[blocks.load.dtype].itemsize if blocks else 0
     if stored := as_stored(row):
         dtype = stored[0].dtype
         return RowWork(
@@ -96,6 +98,7 @@ def _row_work(row: Expr | None, size: int) -> RowWork | None:
             stored=True,
             gathers=gathers,
             aligned=bool(aligned_load(row)),
+            stored_itemsize=stored_itemsize,
             is_e4m3=dtype is DType.FLOAT8_E4M3,
         )
     parts = pieces(row, size)
@@ -103,7 +106,8 @@ def _row_work(row: Expr | None, size: int) -> RowWork | None:
     operations = sum(_cost(expr) for expr in varying if expr.dtype.is_float or not parts)
     loaded = sum(TORCH_DTYPES[expr.dtype].itemsize for expr in varying if expr.op == "load")
     count = len(parts or [row])
-    return RowWork(ceil_div(operations, count), ceil_div(loaded, count), scattered=not parts, gathers=gathers)
+    each = ceil_div(operations, count), ceil_div(loaded, count)
+    return RowWork(*each, scattered=not parts, gathers=gathers, stored_itemsize=stored_itemsize)
 
 
 def _density(spec: Spec, queries: int, keys: int, scalars: Sequence[int]) -> float:

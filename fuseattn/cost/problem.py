@@ -25,6 +25,7 @@ class RowWork:
     stored: bool = False  # whether it only loads the rows, gathered or quantised, and scales them
     gathers: bool = False
     aligned: bool = False  # whether it can load those rows eight elements at a time
+    stored_itemsize: int = 0  # of aligned rows that it only loads, and perhaps scales by blocks of features
     is_e4m3: bool = False  # whether the rows that it loads are quantised as the FP8 kernel takes them
 
 

@@ -152,14 +152,14 @@ SPARSE = {
 }
 
 
-def latent(dots):
+def latent(dots, fill=-torch.inf):
     """Queries are (batch, head, query, feature), and the cache, which all heads share, is (batch, key, feature)."""
 
     def program(q, lengths, width, *stored):
         s, values = dots(q, width, *stored)
         i, j = positions(q, values)
         hidden = j > i - values.shape[1] + lengths.view(-1, 1, 1, 1)
-        return torch.einsum("bhij,bjd->bhid", s.masked_fill(hidden, -torch.inf).softmax(-1), values)
+        return torch.einsum("bhij,bjd->bhid", s.masked_fill(hidden, fill).softmax(-1), values)
 
     return program
 
@@ -183,10 +183,56 @@ def _apart(kv, width):
 
 LATENT = {  # a program, and how it stores a cache
     "one tensor": (latent(_one_tensor), _whole),
+    "finite mask": (latent(_one_tensor, fill=-3e4), _whole),
     "concatenated": (latent(lambda q, _, c, r: (q / 24 @ torch.cat([c, r], -1)[:, None].mT, c)), _apart),
     "two matmuls": (latent(_two_matmuls), _apart),
     "paged": (
         latent(lambda q, width, pool, table: _one_tensor(q, width, pool[table].flatten(1, 3))),
         lambda kv, _: in_pages((kv[:, None],), 16),
+    ),
+}
+
+
+def _joined(read):
+    """A latent program whose `read` gives the values and the rest of the keys."""
+
+    def dots(q, width, *stored):
+        values, rest = read(q.dtype, width, *stored)
+        return torch.einsum("bhid,bjd->bhij", q, torch.cat([values, rest], -1)) / 24, values
+
+    return latent(dots)
+
+
+def _read_blocks(wide, width, codes, scales, rest, slots):
+    values = codes[slots].float().unflatten(-1, (scales.shape[-1], -1)) * scales[slots][..., None]
+    return values.flatten(-2).to(wide), rest[slots]
+
+
+def _in_blocks(block):
+    """As DeepSeek-V3.2 stores a token: FP8 values, their blocks' scales and the rest, in one row of bytes."""
+
+    def store(kv, width):
+        slots = torch.randperm(kv.shape[0] * kv.shape[1], device=kv.device)
+        tokens = kv.flatten(0, 1)[slots.argsort()]
+        codes, scales = quantised(tokens[:, :width].unflatten(1, (-1, block)), E4M3, 2)
+        fields = codes.flatten(1), scales.flatten(1), tokens[:, width:].contiguous()
+        rows = torch.cat([field.view(torch.uint8) for field in fields], 1)
+        parts = rows.split([field.shape[1] * field.element_size() for field in fields], 1)
+        return *(part.view(x.dtype) for part, x in zip(parts, fields, strict=True)), slots.view(kv.shape[:2]).int()
+
+    return store
+
+
+def _read_whole(wide, width, pool, scales, table):
+    kv = (pool[table].flatten(1, 3).float() * scales[table].flatten(1, 3)).to(wide)
+    return kv[..., :width], kv[..., width:]
+
+
+QUANTISED_LATENT = {  # as in `LATENT`
+    "fp8_blocks": (_joined(_read_blocks), _in_blocks(128)),
+    "fp8_pages": (_joined(_read_whole), lambda kv, _: in_pages(quantised(kv[:, None], E4M3, 3), 16)),
+    "int8_values": (
+        _joined(lambda wide, _, codes, scales, rest: ((codes * scales).to(wide), rest)),
+        lambda kv, width: (*quantised(kv[..., :width], torch.int8, 2), kv[..., width:].contiguous()),
     ),
 }

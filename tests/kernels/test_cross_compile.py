@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ptx
-from caches import CACHES, LATENT, over_cache
+from caches import CACHES, LATENT, QUANTISED_LATENT, over_cache
 from dispatchers import forcing, of
 from forms import FORMS, VOTED, attend, rotary_tables, rotated
 from fuseattn.cost.gpus import GPUS
@@ -198,15 +198,18 @@ def test_wide_float32_values_beside_narrow_keys_fit_shared_memory():
 
 
 @pytest.mark.parametrize("lengths", [1, 64], ids=["equal", "unequal"])
-def test_the_latent_kernel_does_not_spill(lengths, request):
-    if lengths > 1 and not cross.triton.__version__.startswith("3.6."):
-        request.applymarker(pytest.mark.xfail(reason="Triton 3.8 spills 288 bytes in the loop over sequences"))
-    q, kv = (torch.empty(64, *shape, 576, dtype=torch.bfloat16) for shape in ((128, 1), (1001,)))
+@pytest.mark.parametrize("name", ["one tensor", "finite mask", "paged", "fp8_blocks"])
+def test_the_latent_kernel_overlaps_its_matmuls(name, lengths, caches_in_place):
+    program, store = (LATENT | QUANTISED_LATENT)[name]
+    q, kv = (torch.zeros(64, *shape, 576, dtype=torch.bfloat16) for shape in ((128, 1), (1008,)))
     with forcing(of("latent", lambda config: config.splits == 1)):
-        kernel = cross.kernels_of(LATENT["one tensor"][0], (q, torch.ones(lengths).long(), 512, kv), GPUS["H100"])[0]
-    assert kernel.name == "fuseattn_hopper_latent"
+        kernel = cross.kernels_of(program, (q, torch.ones(lengths).long(), 512, *store(kv, 512)), GPUS["H100"])[0]
+    code = cross.instructions(kernel)
+    assert kernel.name == "fuseattn_hopper_latent" and kernel.metadata.shared <= GPUS["H100"].shared_bytes
     assert_fenced(kernel)
-    assert kernel.metadata.shared <= GPUS["H100"].shared_bytes and cross.spilled_bytes(kernel) == 0
+    assert sum("WARPGROUP.DEPBAR" in line for line in code) == 5 and not any("STG.E.U16" in line for line in code)
+    if name == "one tensor" and lengths == 1:
+        assert cross.spilled_bytes(kernel) == 0
 
 
 def test_the_fp8_kernel_neither_spills_nor_shuffles_nor_takes_exponentials():

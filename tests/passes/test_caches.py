@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import fuseattn
-from caches import CACHES, LATENT, SPARSE, from_pages, over_cache
+from caches import CACHES, LATENT, QUANTISED_LATENT, SPARSE, from_pages, over_cache
 from dispatchers import forcing, of
+from fuseattn.ir.expr import walk
 from fuseattn.ir.text import parse_spec
 from fuseattn.kernels.devices import INTERPRETING
 from support import Recording, assert_fuses, assert_like_eager, on_hopper, qkv
@@ -62,6 +63,49 @@ def test_latent_attention(spelling, heads, queries, width, rest, device, dtype):
     assert backend.sites[0].hbm_bytes_after < 1.1 * (kv.nbytes + 2 * q.nbytes)
 
 
+@each_place
+@pytest.mark.parametrize("name", QUANTISED_LATENT)
+def test_quantised_latent_caches(name, device, dtype):
+    program, store = QUANTISED_LATENT[name]
+    keys = 80 if device == "cpu" else 2064
+    q, kv = (torch.randn(2, *shape, 576).to(device, dtype) for shape in ((40, 2), (keys,)))
+    backend = assert_fuses(program, q, torch.tensor([keys, 9], device=device), 512, *store(kv, 512))
+    spec = parse_spec(backend.calls("attention")[0].args[5])
+    assert spec.latent and any(expr.dtype.is_byte for expr in walk(spec.operands[2]))
+
+
+def scaled_blocks(block, finish=lambda values: values):
+    def program(q, codes, scales, rest):
+        values = finish((codes.float().unflatten(-1, (-1, block)) * scales[..., None]).flatten(-2)).to(q.dtype)
+        return (q @ torch.cat([values, rest], -1).mT / 24).softmax(-1) @ values
+
+    return program
+
+
+@pytest.mark.parametrize(
+    "block, finish, offset, suits",
+    [
+        (64, lambda values: values, 0, True),
+        (512, lambda values: values, 16, True),
+        (32, lambda values: values, 0, False),
+        (128, lambda values: values, 4, False),
+        (128, lambda values: values - 1, 0, False),
+        (128, lambda values: values.flip(-1), 0, False),
+        (128, lambda values: values.roll(128, -1), 0, False),
+        (128, lambda values: values.clamp(-3, 3), 0, False),
+    ],
+    ids=["64", "whole", "32", "unaligned", "zero point", "reversed", "blocks moved", "clamped"],
+)
+def test_the_latent_kernel_widens_only_what_it_can(block, finish, offset, suits, launches):
+    q, rest = (torch.empty(64, *shape, dtype=torch.bfloat16) for shape in ((128, 576), (1024, 64)))
+    codes = torch.empty(64, 1024, 528, dtype=torch.int8)[..., offset : offset + 512]
+    args = q, codes, torch.empty(64, 1024, 512 // block), rest
+    with forcing(lambda plan: True) as launched:
+        torch.compile(scaled_blocks(block, finish), backend=Recording(), dynamic=False)(*args)
+    (plan,) = launched
+    assert (getattr(plan.config, "value_loader", None) == "widen") == suits
+
+
 @on_hopper
 @pytest.mark.parametrize("name", [name for name in CACHES if name != "int8_per_block"])
 def test_the_hopper_kernel_reads_a_cache(name):
@@ -75,10 +119,10 @@ def test_the_hopper_kernel_reads_a_cache(name):
 
 
 @on_hopper
-@pytest.mark.parametrize("spelling", ["one tensor", "paged"])
+@pytest.mark.parametrize("spelling", ["one tensor", "paged", *QUANTISED_LATENT])
 @pytest.mark.parametrize("programs", [2, 29])
 def test_latent_sequences_share_the_programs(programs, spelling):
-    program, store = LATENT[spelling]
+    program, store = (LATENT | QUANTISED_LATENT)[spelling]
     q, kv = (torch.randn(5, *shape, 576).to("cuda", torch.bfloat16) for shape in ((128, 1), (1008,)))
     with forcing(of("latent"), stream_k=programs):
         assert_fuses(program, q, torch.tensor([1008, 9, 0, 640, 130], device="cuda"), 512, *store(kv, 512))

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from caches import CACHES, in_pages, latent, over_cache
+from caches import CACHES, QUANTISED_LATENT, in_pages, latent, over_cache
 from dispatchers import changed, forcing, forcing_backward, of
 from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, VOTED, with_jvp, with_readout, with_relative_shift
 from fuseattn.cost.gpus import GPUS
@@ -69,7 +69,12 @@ class Case:
         lengths = torch.randint(min(max(queries, 9), keys), keys + 1, (batch,), device=device)
         if self.forward == "latent":
             program, store = _LATENT[self.form]
-            return program, (q, lengths[:1] if self.form == "equal" else lengths, value_size, *store(k))
+            return program, (
+                q,
+                lengths[:1] if self.form == "equal" else lengths,
+                value_size,
+                *store(k[:, 0], value_size),
+            )
         if self.form == "relative_shift":
             return with_relative_shift, (
                 q,
@@ -157,14 +162,16 @@ def _latent_dots(q, width, kv):
     return torch.einsum("bhid,bjd->bhij", q, kv) / 24, kv[..., :width]
 
 
-_IN_ONE_PIECE = latent(_latent_dots), lambda k: (k[:, 0],)
+_IN_ONE_PIECE = latent(_latent_dots), lambda kv, _: (kv,)
 _LATENT = {
     "equal": _IN_ONE_PIECE,
     "unequal": _IN_ONE_PIECE,
+    "finite_mask": (latent(_latent_dots, fill=-3e4), _IN_ONE_PIECE[1]),
     "pages": (
         latent(lambda q, width, pool, table: _latent_dots(q, width, pool[table].flatten(1, 3))),
-        lambda k: in_pages((k,), 16),
+        lambda kv, _: in_pages((kv[:, None],), 16),
     ),
+    **QUANTISED_LATENT,
 }
 
 
@@ -274,6 +281,8 @@ GROUPS = {
     "latent": [
         *_crossed(Case("latent", "", (150, 128, 1), (1, 1104), (576, 512)), form=list(_LATENT), data=_SCORES),
         *_crossed(Case("latent", "", (5, 40, 1), (2, 9001), (288, 264)), form=("equal", "unequal"), rank=(0, 1)),
+        Case("latent", "pages", (5, 40, 1), (2, 9008), (384, 256), F16, "unaligned"),
+        Case("latent", "fp8_pages", (5, 40, 1), (2, 9008), (320, 256), F16, rank=1),
     ],
     "backward": _crossed(
         Case("hopper", "", backward="hopper"),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 from ..build import apply, linear, rewrite
 from ..expr import Expr, const, find, index
 from ..recursion import recursive
 
 _NARROWEST = 8  # 16 bytes of a 16-bit type
+_NARROWEST_BLOCK = 64  # that shares a scale
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,11 +45,32 @@ def as_stored(row: Expr) -> tuple[Expr, Expr] | None:
 
 def aligned_load(row: Expr | None) -> Expr | None:
     """The load of a row that is `as_stored`, if it starts a multiple of eight elements into its tensor's last axis."""
-    if not (stored := row and as_stored(row)):
+    stored = row and as_stored(row)
+    return stored[0] if stored and _is_aligned(stored[0]) else None
+
+
+class ScaledBlocks(NamedTuple):
+    load: Expr  # of the whole row, as `aligned_load` gives one
+    scales: tuple[Expr, ...]  # for equal blocks of its features
+
+
+@functools.lru_cache(maxsize=1024)
+def as_scaled_blocks(row: Expr, size: int) -> ScaledBlocks | None:
+    """A row that is `as_stored` in each block of 64 features or more, as DeepSeek's FP8 cache is in blocks of 128."""
+    blocks = [as_stored(piece) for piece in pieces(row, size) or ()]
+    if not blocks or size // len(blocks) < _NARROWEST_BLOCK:
         return None
-    terms, start = linear(stored[0].args[-1])
+    width, found = size // len(blocks), [block for block in blocks if block]
+    for load in find(row, lambda expr: expr.op == "load" and "feature" in expr.reads and reads_adjacent_features(expr)):
+        if _is_aligned(load) and [_piece(load, n, width) for n in range(0, size, width)] == [x for x, _ in found]:
+            return ScaledBlocks(load, tuple(scale for _, scale in found))
+    return None
+
+
+def _is_aligned(load: Expr) -> bool:
+    terms, start = linear(load.args[-1])
     offsets = (start, *(factor for atom, factor in terms.items() if atom.op != "feature"))
-    return None if any(offset % _NARROWEST for offset in offsets) else stored[0]
+    return not any(offset % _NARROWEST for offset in offsets)
 
 
 def _piece(row: Expr, start: int, width: int) -> Expr:

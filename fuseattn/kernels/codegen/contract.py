@@ -51,6 +51,7 @@ class ForwardFacts:
     | `dropout_mask(tile, at, query, key)` | which weights stay |
     | `q`, `k`, `v(at, position, feature)` | a computed operand in pieces, or for a gathering loader its addresses |
     | `k_scale`, `v_scale(at, key)` | the scales of a quantized operand |
+    | `k_scales`, `v_scales(at, key)` | in the latent kernel, its scales for equal blocks of the features |
     | `words(at, query, first_key)` | the bits of a tile's conditions that load: see `key_bits.py` |
     | `key_vectors(at, key)` | the parts of the score that do not depend on the query |
     | `staged_offset(at)` | where a head's matrix begins in the staged tensor |

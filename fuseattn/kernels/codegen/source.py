@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...cost.problem import power_of_two
 from ...ir.analysis.masks import Mask, find_mask, without_mask
-from ...ir.analysis.rows import as_stored, pieces, tile_loads
+from ...ir.analysis.rows import ScaledBlocks, as_scaled_blocks, as_stored, pieces, tile_loads
 from ...ir.analysis.scores import (
     distance_function,
     is_proportional,
@@ -174,6 +174,9 @@ def _operands(spec: Spec, setting: Setting) -> _Part:
         if row is None:
             continue
         printer = Printer(setting.signature, setting.half, in_range=["key", "feature"])
+        if name != "q" and setting.gathers and spec.latent and (blocks := as_scaled_blocks(row, size)):
+            functions += _scaled_blocks(name, blocks, setting.signature)
+            continue
         if name != "q" and setting.gathers and (stored := as_stored(row)):
             scaling = Printer(setting.signature, in_range=["key"])
             functions.append(printer.function(name, "at, key, feature", printer.pointer(stored[0])))
@@ -193,6 +196,16 @@ def _operands(spec: Spec, setting: Setting) -> _Part:
         position = "query" if name == "q" else "key"
         functions.append(printer.function(name, f"at, {position}, feature", f"({', '.join(results)},)"))
     return _Part("\n\n".join(functions), facts)
+
+
+def _scaled_blocks(name: str, blocks: ScaledBlocks, signature: Signature) -> list[str]:
+    """For the latent kernel's loaders."""
+    locating, scaling = (Printer(signature, in_range=["key", "feature"]) for _ in range(2))
+    scales = "".join(f"{scaling.name(scale)}, " for scale in blocks.scales)
+    return [
+        locating.function(name, "at, key, feature", locating.pointer(blocks.load)),
+        scaling.function(f"{name}_scales", "at, key", f"({scales})"),
+    ]
 
 
 def _in_pieces(printer: Printer, row: Expr, size: int) -> tuple[int, list[str]]:

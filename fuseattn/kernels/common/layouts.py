@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...ir.analysis.rows import aligned_load
+from ...ir.analysis.rows import aligned_load, as_scaled_blocks
 from ...ir.analysis.scores import matrix_load
 from ...ir.build import linear
 from ...ir.dtypes import TORCH_DTYPES
@@ -55,12 +55,20 @@ def _has_aligned_rows(load: Expr, call: Call) -> bool:
     return is_aligned and tensor.dtype == TORCH_DTYPES[load.dtype]
 
 
+def _suits_latent_loader(row: Expr | None, operand: Tensor, call: Call) -> bool:
+    if row is None:
+        return readable_by_tma(operand)
+    blocks = as_scaled_blocks(row, operand.shape[4])
+    return blocks is not None and _has_aligned_rows(blocks.load, call)
+
+
 def suits_tma(call: Call) -> bool:
     half = call.q.dtype == call.v.dtype and call.q.element_size() == 2
+    if call.spec.latent:  # its kernel reads Q and writes the result in any layout
+        _, keys, values = call.spec.operands
+        return half and _suits_latent_loader(keys, call.k, call) and _suits_latent_loader(values, call.v, call)
     if not all(_has_aligned_rows(load, call) for load in map(aligned_load, call.spec.operands[1:]) if load):
         return False
-    if call.spec.latent:  # its kernel fetches only the cache by TMA
-        return half and (all(call.spec.operands[1:]) or (readable_by_tma(call.k) and readable_by_tma(call.v)))
     if not half or call.q.shape[4] % 8 or not readable_by_tma(call.out):
         return False
     fetched = [t for t, row in zip((call.q, call.k, call.v), call.spec.operands, strict=True) if row is None]

@@ -6,11 +6,10 @@ from ...codegen.contract import Head
 from ...common.coordinates import KV_LEN, Q_LEN, head_of
 from ...common.walk import key_start, plan_walk
 from ..primitives.channels import Channel, hand_over, stage_of, staged_corner
-from ..primitives.gather import KeyTile, head_of_tile
 from ..primitives.gluon import barrier, gl, jit
 from ..primitives.mailboxes import mailbox, post
 from ..primitives.matmuls import ROWS
-from .gather import gather
+from .gather import KeyTile, gather, head_of_tile
 from .state import Item, Loader, first_unmasked_step, post_item
 
 _CLAIM_AHEAD = gl.constexpr(4)  # steps: early enough to hide the latency, late enough to balance the load

@@ -1,102 +1,137 @@
-"""The two computing warpgroups. The leader computes the softmax, and each sums half of the values' features."""
+"""The two computing warpgroups. The leader computes the softmax, and each sums half of the values' features.
+
+The follower stays a step behind, so that the tensor cores have work during the softmax:
+
+    leader     Q K(n)^T   softmax(n)            P(n) V_left   Q K(n+1)^T   softmax(n+1)
+    follower              P(n-1) V_right                                   P(n) V_right
+"""
 
 from ...codegen.contract import ScoreInputs
 from ...codegen.helpers import select
 from ...common import softmax
-from ...common.coordinates import Q_LEN, rows_of
 from ...common.softmax import Softmax
 from ...common.walk import key_start
-from ...portable.decode.kernel import store_part
 from ...portable.decode.stream_k import Segment, packed_rows
-from ..primitives.gluon import await_matmuls, barrier, fence_async_shared, gl, jit, warpgroup_mma
-from ..primitives.matmuls import ROWS, as_operand, by_row, zeros
+from ..primitives.channels import Channel
+from ..primitives.gluon import await_matmuls, constexpr_function, gl, jit, warpgroup_mma
+from ..primitives.matmuls import ROWS, as_operand, by_row, opaque_to_compiler, zeros
+from .queries import load_queries
+from .results import store_half
 from .state import DECAY, ROW_MAX, ROW_SUM, Counts, Program
 
 
-@jit
-def _load_queries(
-    program: Program, segment: Segment, buffer: gl.shared_memory_descriptor, FIRST: gl.constexpr, SIZE: gl.constexpr
-) -> None:
-    """`SIZE` features from the `FIRST` on."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    at, query = packed_rows(segment, gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], program.tiles)
-    feature = FIRST + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, layout))[None, :]
-    pointers = rows_of(program.q, at, query, feature)
-    buffer.store(gl.load(pointers, (query < program.batch.captured[Q_LEN]) & (feature < FIRST + SIZE), 0.0))
-    fence_async_shared()
-    barrier()
+@constexpr_function
+def _differ(scale: float | None, other: float | None) -> bool:
+    """Triton's own `!=` cannot compare None with a number."""
+    return scale != other
 
 
 @jit
-def _half(v: gl.shared_memory_descriptor, W: gl.constexpr) -> gl.shared_memory_descriptor:
-    return v.slice(W * v.shape[1] // 2, v.shape[1] // 2, dim=1)
+def _no_sums(tiles: gl.constexpr) -> gl.tensor:
+    """An accumulator for half of V. ptxas allows an instruction of 256 columns only with three warpgroups or fewer."""
+    half: gl.constexpr = tiles.value_width // 2
+    columns: gl.constexpr = min(half, 128) if tiles.gathers else half
+    layout: gl.constexpr = zeros(columns).type.layout
+    return gl.zeros([ROWS, half], gl.float32, layout)
 
 
 @jit
-def _store_half(program: Program, segment: Segment, state: Softmax, W: gl.constexpr) -> None:
-    weighted = state.weighted
-    layout: gl.constexpr = weighted.type.layout
-    at, query = packed_rows(segment, gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], program.tiles)
-    feature = W * weighted.shape[1] + gl.arange(0, weighted.shape[1], gl.SliceLayout(0, layout))[None, :]
-    columns = Softmax(weighted, by_row(state.row_max, weighted), by_row(state.row_sum, weighted))
-    captured = program.batch.captured
-    store_part(columns, program.results, at, query, feature, segment.part, captured, program.site, program.tiles)
+def _add_dots(
+    dots: gl.tensor,
+    queries: gl.shared_memory_descriptor,
+    channel: Channel,
+    count: gl.tensor,
+    FIRST: gl.constexpr = False,
+) -> gl.tensor:
+    """Starts the matmul over one channel's features."""
+    (tile,) = channel.tiles(channel.await_filled(count))
+    return warpgroup_mma(queries, tile.permute([1, 0]), dots, use_acc=not FIRST, is_async=True)
+
+
+@jit
+def _weigh(
+    program: Program, segment: Segment, earlier: Counts, step: gl.tensor, dots: gl.tensor, state: Softmax
+) -> gl.tuple:
+    """Starts the sum of the left half, and writes the follower's message. Returns the state, and the sum's operand."""
+    site: gl.constexpr = program.site
+    tiles: gl.constexpr = program.tiles
+    layout: gl.constexpr = dots.type.layout
+    cache, exchange, captured = program.cache, program.exchange, program.batch.captured
+    count = earlier.tiles + step - segment.first_step
+    cache.k.release(count)
+    at, query = packed_rows(segment, gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], tiles)
+    first_key = key_start(step, segment.walk, program.batch.schedule, tiles)
+    key = first_key + gl.arange(0, tiles.keys, gl.SliceLayout(0, layout))[None, :]
+    if _differ(site.masked_scale, site.unmasked_scale) or step < segment.walk.masked_steps:
+        scores = site.masked(ScoreInputs(dots), at, query, key, captured).to(gl.float32)
+    else:
+        scores = site.unmasked(ScoreInputs(dots), at, query, key, captured).to(gl.float32)
+    weights, decay, state = softmax.step(state, scores, site, True)
+    if site.has_dropout:
+        weights = select(site.dropout_mask(None, at, query, key, captured), weights, 0.0)
+    (left,) = cache.left.tiles(cache.left.slot(count))
+    weights = weights.to(left.dtype)
+    operand = as_operand(weights, state.weighted)
+    pending = warpgroup_mma(operand, left, state.weighted * by_row(decay, state.weighted), is_async=True)
+    exchange.await_free(earlier.messages + step - segment.first_step)
+    exchange.weights.store(weights)
+    exchange.rows.index(DECAY).store(decay)
+    return softmax.with_weighted(state, pending), operand
 
 
 @jit
 def lead(program: Program, segment: Segment, earlier: Counts) -> None:
-    site: gl.constexpr = program.site
     tiles: gl.constexpr = program.tiles
-    cache, exchange, captured = program.cache, program.exchange, program.batch.captured
-    _load_queries(program, segment, program.q_for_values, 0, tiles.value_size)
-    _load_queries(program, segment, program.q_for_keys, tiles.value_size, tiles.key_size)
-    layout: gl.constexpr = zeros(tiles.keys).type.layout
-    at, query = packed_rows(segment, gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], tiles)
-    state = softmax.start(zeros(tiles.value_width // 2), gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout)))
-    for step in range(segment.first_step, segment.end_step):
-        count = earlier.tiles + step - segment.first_step
-        first_key = key_start(step, segment.walk, program.batch.schedule, tiles)
-        key = first_key + gl.arange(0, tiles.keys, gl.SliceLayout(0, layout))[None, :]
-        v, k = cache.tiles(cache.await_filled(count))
-        dots = warpgroup_mma(program.q_for_values, v.permute([1, 0]), zeros(tiles.keys), use_acc=False, is_async=True)
-        dots = await_matmuls(0, warpgroup_mma(program.q_for_keys, k.permute([1, 0]), dots, is_async=True))
-        scores = site.masked(ScoreInputs(dots), at, query, key, captured)
-        weights, decay, state = softmax.step(state, scores, site, True)
-        if site.has_dropout:
-            weights = select(site.dropout_mask(None, at, query, key, captured), weights, 0.0)
-        weights = weights.to(v.dtype)
-        exchange.await_free(earlier.messages + step - segment.first_step)
-        exchange.weights.store(weights)
-        exchange.rows.index(DECAY).store(decay)
+    queries, cache, exchange = program.queries, program.cache, program.exchange
+    exchange.await_free(earlier.messages)  # until then, the follower stores its results through the queries' buffer
+    load_queries(program, segment)
+    rows: gl.constexpr = gl.SliceLayout(1, zeros(tiles.keys).type.layout)
+    state = softmax.start(_no_sums(tiles), gl.zeros([ROWS], gl.float32, rows))
+    steps = segment.end_step - segment.first_step
+    if steps > 0:
+        first = _add_dots(zeros(tiles.keys), queries.k, cache.k, earlier.tiles, FIRST=True)
+        first = _add_dots(first, queries.left, cache.left, earlier.tiles)
+        dots = await_matmuls(0, _add_dots(first, queries.right, cache.right, earlier.tiles))
+        for n in range(steps - 1):
+            count = earlier.tiles + n
+            summing, operand = _weigh(program, segment, earlier, segment.first_step + n, dots, state)
+            # The short matmul over K goes first, so that the left half is freed as soon as its sum ends.
+            pending = _add_dots(zeros(tiles.keys), queries.k, cache.k, count + 1, FIRST=True)
+            weighted, _ = await_matmuls(1, summing.weighted, operand)
+            state = softmax.with_weighted(summing, weighted)
+            cache.left.release(count)
+            pending = _add_dots(pending, queries.left, cache.left, count + 1)
+            pending = _add_dots(pending, queries.right, cache.right, count + 1)
+            exchange.send()  # only now, or the follower's matmul would delay these
+            dots = await_matmuls(0, pending)
+        before_last = Counts(opaque_to_compiler(earlier.tiles, steps), earlier.messages)
+        last, last_operand = _weigh(program, segment, before_last, segment.end_step - 1, dots, state)
         exchange.send()
-        operand = as_operand(weights, state.weighted)
-        pending = warpgroup_mma(operand, _half(v, 0), state.weighted * by_row(decay, state.weighted), is_async=True)
-        weighted, _ = await_matmuls(0, pending, operand)
-        state = softmax.with_weighted(state, weighted)
-        cache.release(count)
-    exchange.await_free(earlier.messages + segment.end_step - segment.first_step)
+        total, _ = await_matmuls(0, last.weighted, last_operand)
+        state = softmax.with_weighted(last, total)
+        cache.left.release(earlier.tiles + steps - 1)
+    exchange.await_free(earlier.messages + steps)
     exchange.rows.index(ROW_MAX).store(state.row_max)
     exchange.rows.index(ROW_SUM).store(state.row_sum)
     exchange.send()
-    _store_half(program, segment, state, 0)
+    store_half(program, segment, state, 0)
 
 
 @jit
 def follow(program: Program, segment: Segment, earlier: Counts) -> None:
-    cache, exchange = program.cache, program.exchange
-    weighted = zeros(program.tiles.value_width // 2)
+    channel, exchange = program.cache.right, program.exchange
+    weighted = _no_sums(program.tiles)
     rows: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
     steps = segment.end_step - segment.first_step
     for step in range(steps):
         count = earlier.tiles + step
-        slot = cache.await_filled(count)
+        (right,) = channel.tiles(channel.await_filled(count))
         exchange.await_filled(earlier.messages + step)
         weighted *= exchange.rows.index(DECAY).load(rows)[:, None]
-        v, _ = cache.tiles(slot)
-        weighted = await_matmuls(0, warpgroup_mma(exchange.weights, _half(v, 1), weighted, is_async=True))
+        weighted = await_matmuls(0, warpgroup_mma(exchange.weights, right, weighted, is_async=True))
+        channel.release(count)
         exchange.release()
-        cache.release(count)
     exchange.await_filled(earlier.messages + steps)
     state = Softmax(weighted, exchange.rows.index(ROW_MAX).load(rows), exchange.rows.index(ROW_SUM).load(rows))
+    store_half(program, segment, state, 1)
     exchange.release()
-    _store_half(program, segment, state, 1)

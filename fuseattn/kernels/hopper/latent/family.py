@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ....cost.gpus import Gpu
-from ....cost.problem import Problem
+from ....cost.problem import Problem, RowWork
 from ...family import Family
 from ...portable.decode.config import with_splits
 from ...portable.decode.family import estimate
@@ -14,13 +14,19 @@ from .config import LatentConfig, latent_widths
 from .plan import launch_plan
 
 
+def _loader(work: RowWork | None, size: int, width: int) -> str | None:
+    if work is None:
+        return "tma"
+    return {1: "widen", 2: "copy"}.get(work.stored_itemsize) if size == width else None
+
+
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[LatentConfig]:
     works, sizes = (problem.on_keys, problem.on_values), (problem.key_size, problem.value_size)
-    copies = all(work and work.aligned and work.loaded_bytes == 2 for work in works) and sizes == latent_widths(*sizes)
-    if not (problem.latent and takes_hopper(problem, gpu) and (copies or not any(works))):
+    on_keys, on_values = map(_loader, works, sizes, latent_widths(*sizes))
+    if not (problem.latent and takes_hopper(problem, gpu) and on_keys and on_values):
         return
-    packed, loader = problem.group if problem.packable else 1, "copy" if copies else "tma"
-    configs = (LatentConfig(64, 64, 8, stages, packed, loader=loader) for stages in (4, 2))
+    packed = problem.group if problem.packable else 1
+    configs = (LatentConfig(64, 64, 8, stages, packed, key_loader=on_keys, value_loader=on_values) for stages in (4, 2))
     if config := next((config for config in configs if config.fits(problem, gpu)), None):
         yield from with_splits(config, problem, gpu, resident=1)
 

@@ -1,7 +1,7 @@
 """Latent attention, whose keys begin with its values, on 64 rows of packed heads and a part of the keys.
 
-The loader brings each tile of the cache once. The leading warpgroup computes the weights and passes them to the
-following one, and each sums half of the values' features. The keys are divided and merged as in the portable decode.
+Each tile of the cache is loaded once. The leading warpgroup computes the weights and passes them to the following one,
+and each sums half of the values' features. The keys are divided and merged as in the portable decode.
 """
 
 import triton.language as tl
@@ -14,8 +14,9 @@ from ..primitives.channels import allocate_barriers, allocate_channel
 from ..primitives.gluon import fence_async_shared, gl, jit
 from ..primitives.matmuls import ROWS
 from .compute import follow, lead
+from .gather import gather
 from .loader import load
-from .state import Counts, Exchange, Program
+from .state import Cache, Counts, Exchange, Program, Queries
 
 
 @jit
@@ -31,16 +32,19 @@ def _each_segment(program: Program, ROLE: gl.constexpr) -> None:
             lead(program, segment, earlier)
         elif ROLE == "follow":
             follow(program, segment, earlier)
-        else:
+        elif ROLE == "load":
             load(program, segment, earlier)
+        else:
+            gather(program, segment, earlier, 0 if ROLE == "gather left" else 1)
         count += segment.end_step - segment.first_step
 
 
 @jit
 def fuseattn_hopper_latent(
     q: gl.tuple,
-    k: gl.base_value,
-    v: gl.base_value,
+    v: gl.tuple,
+    k_tiles: gl.base_value,
+    half_v_tiles: gl.base_value,
     out: gl.tuple,
     row_out: gl.tuple,
     partial: gl.tuple,
@@ -50,25 +54,48 @@ def fuseattn_hopper_latent(
     site: gl.constexpr,
     tiles: gl.constexpr,
 ) -> None:
-    """It takes the arguments of the portable decode kernel, but K and V as TMA descriptors."""
+    """It takes the arguments of the portable decode kernel, but TMA descriptors for K and for half of V too."""
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    q_for_values = gl.allocate_shared_memory(v.dtype, [ROWS, tiles.value_width], swizzled)
-    q_for_keys = gl.allocate_shared_memory(v.dtype, [ROWS, tiles.key_width], swizzled)
-    cache = allocate_channel((v,), tiles.stages, tiles.keys, READERS=2, ONLY_MATMULS=True, second=(k,))
+    queries = Queries(
+        k=gl.allocate_shared_memory(k_tiles.dtype, [ROWS, tiles.key_width], swizzled),
+        left=gl.allocate_shared_memory(k_tiles.dtype, [ROWS, tiles.value_width // 2], swizzled),
+        right=gl.allocate_shared_memory(k_tiles.dtype, [ROWS, tiles.value_width // 2], swizzled),
+    )
+    cache = Cache(
+        k=allocate_channel((k_tiles,), tiles.stages, tiles.keys, ONLY_MATMULS=True),
+        left=allocate_channel((half_v_tiles,), tiles.stages, tiles.keys, ONLY_MATMULS=True),
+        right=allocate_channel((half_v_tiles,), tiles.stages, tiles.keys, ONLY_MATMULS=True),
+    )
     exchange = Exchange(
-        weights=gl.allocate_shared_memory(v.dtype, [ROWS, tiles.keys], swizzled),
+        weights=gl.allocate_shared_memory(k_tiles.dtype, [ROWS, tiles.keys], swizzled),
         rows=gl.allocate_shared_memory(gl.float32, [2, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         barriers=allocate_barriers(2, 1),
     )
-    q, grid = Operand(*q), DecodeGrid(*grid)
+    q, v, grid = Operand(*q), Operand(*v), DecodeGrid(*grid)
     batch = Batch(grid, captured, ScheduleTable(*schedule))
     sequences = gl.arange(0, max(tiles.stream_k_sequences, 1), gl.BlockedLayout([1], [32], [4], [0]))
     share = share_of(sequences, batch, site, tiles)
     results = Results(Operand(*out), Operand(*row_out), Partial(*partial), grid)
-    program = Program(q, q_for_values, q_for_keys, cache, exchange, results, share, batch, site, tiles)
+    program = Program(q, v, queries, cache, exchange, results, share, batch, site, tiles)
     fence_async_shared()
-    gl.warp_specialize(
-        [(_each_segment, (program, "lead")), (_each_segment, (program, "follow")), (_each_segment, (program, "load"))],
-        [4, 4 if tiles.loader == "copy" else 1],
-        [232, 40],
-    )
+    if tiles.gathers:
+        gl.warp_specialize(
+            [
+                (_each_segment, (program, "lead")),
+                (_each_segment, (program, "follow")),
+                (_each_segment, (program, "gather left")),
+                (_each_segment, (program, "gather right")),
+            ],
+            [4, 4, 4],
+            tiles.registers,
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_each_segment, (program, "lead")),
+                (_each_segment, (program, "follow")),
+                (_each_segment, (program, "load")),
+            ],
+            [4, 4],
+            tiles.registers,
+        )

@@ -8,6 +8,8 @@ from ...portable.decode.stream_k import Batch, Share
 from ..primitives.channels import Channel, hand_over
 from ..primitives.gluon import aggregate, gl, jit, mbarrier
 
+PANEL = gl.constexpr(64)  # features, which eight threads move for each row
+BY_PANEL = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _WRITTEN, _READ = gl.constexpr(0), gl.constexpr(1)
 DECAY, ROW_MAX, ROW_SUM = gl.constexpr(0), gl.constexpr(0), gl.constexpr(1)
 
@@ -41,13 +43,31 @@ class Exchange:
 
 
 @aggregate
+class Queries:
+    """Their features, divided as a `Cache` divides those of the keys."""
+
+    k: gl.shared_memory_descriptor
+    left: gl.shared_memory_descriptor
+    right: gl.shared_memory_descriptor
+
+
+@aggregate
+class Cache:
+    """The channels of a tile. Each is freed as soon as its last matmul ends, since only two tiles may fit."""
+
+    k: Channel
+    left: Channel  # the first half of V's features, which the leader sums
+    right: Channel  # the second half, which the follower sums
+
+
+@aggregate
 class Program:
-    """A key is its value followed by K, so S = q_for_values V^T + q_for_keys K^T."""
+    """A key is its value followed by K, so the scores are the sum of three matmuls, one for each channel."""
 
     q: Operand
-    q_for_values: gl.shared_memory_descriptor
-    q_for_keys: gl.shared_memory_descriptor
-    cache: Channel  # a slot holds a tile of V and one of K
+    v: Operand  # only where TMA fetches it
+    queries: Queries
+    cache: Cache
     exchange: Exchange
     results: Results
     share: Share

@@ -34,6 +34,22 @@ def _first_slot(at: Head, query: tl.tensor, grid: DecodeGrid, captured: tl.tuple
 
 
 @triton.jit
+def store_statistics(
+    state: Softmax, results: Results, at: Head, query: tl.tensor, part: Part, captured: tl.tuple, tiles: tl.constexpr
+) -> None:
+    """What the merge needs besides `store_part`."""
+    partial = results.partial
+    row, slot = _first_slot(at, query, results.grid, captured, tiles)
+    exists = query < captured[Q_LEN]
+    if tiles.stream_k_sequences:
+        tl.store(partial.first_and_last + row * 2, part.number, exists & part.is_first)
+        tl.store(partial.first_and_last + row * 2 + 1, part.number, exists & part.is_last)
+    if tiles.merge_parts:
+        tl.store(partial.max_and_sum + (slot + part.number) * 2, state.row_max, exists)
+        tl.store(partial.max_and_sum + (slot + part.number) * 2 + 1, state.row_sum, exists)
+
+
+@triton.jit
 def store_part(
     state: Softmax,
     results: Results,
@@ -45,19 +61,13 @@ def store_part(
     site: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    """Stores the results if this part is the only one, and else the state for the merge."""
-    partial = results.partial
-    row, slot = _first_slot(at, query, results.grid, captured, tiles)
-    exists = query < captured[Q_LEN]
-    if tiles.stream_k_sequences:
-        tl.store(partial.first_and_last + row * 2, part.number, exists & part.is_first)
-        tl.store(partial.first_and_last + row * 2 + 1, part.number, exists & part.is_last)
+    """Stores the results if this part is the only one, and else the weighted sums for the merge."""
     if part.is_first & part.is_last if tiles.stream_k_sequences else tiles.merge_parts == 0:
         store_results(state, results.out, results.row_out, at, query, feature, captured, site)
     else:
-        tl.store(partial.weighted + (slot + part.number) * tiles.value_width + feature, state.weighted, exists)
-        tl.store(partial.max_and_sum + (slot + part.number) * 2, state.row_max, exists)
-        tl.store(partial.max_and_sum + (slot + part.number) * 2 + 1, state.row_sum, exists)
+        _, slot = _first_slot(at, query, results.grid, captured, tiles)
+        pointers = results.partial.weighted + (slot + part.number) * tiles.value_width + feature
+        tl.store(pointers, state.weighted, query < captured[Q_LEN])
 
 
 @triton.jit
@@ -99,6 +109,7 @@ def fuseattn_decode(
         work = Work(load_queries(q, at, query, captured, site, tiles), k, v, schedule, segment.walk, at, query)
         state = sweep(no_keys_yet(tiles), work, segment.first_step, segment.end_step, captured, site, tiles, True)
         state = softmax.as_columns(state)
+        store_statistics(state, results, at, query[:, None], segment.part, captured, tiles)
         store_part(state, results, at, query[:, None], feature[None, :], segment.part, captured, site, tiles)
 
 

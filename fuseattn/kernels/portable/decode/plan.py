@@ -68,7 +68,7 @@ class Split:
         return self.plan.operand("out"), self.plan.operand("row_out"), self.partial, self.grid, self.captured
 
 
-def split_keys(plan: PlanBuilder, config: DecodeConfig, call: Call, unsplit: Tiles) -> Split:
+def split_keys(plan: PlanBuilder, config: DecodeConfig, call: Call, unsplit: Tiles, gathers: bool = False) -> Split:
     batch, heads, groups, queries, _ = call.q.shape
     rows, row_tiles = batch * heads * groups * queries, ceil_div(queries * config.packed, config.rows)
     if config.stream_k:
@@ -103,5 +103,5 @@ def split_keys(plan: PlanBuilder, config: DecodeConfig, call: Call, unsplit: Til
         partial=partial,
         grid=DecodeGrid(heads, groups, row_tiles, *(map(Unspecialised, division) if call.dynamic_kv_len else division)),
         captured=site.captured,
-        site=site_source(call.spec, replace(site.setting, gathers=tiles.loader != "tma")),
+        site=site_source(call.spec, replace(site.setting, gathers=gathers)),
     )

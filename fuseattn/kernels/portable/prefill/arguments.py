@@ -30,5 +30,4 @@ class Tiles(PrefillTiles):
     merge_parts: int  # partial states that the merge takes at once: a power of two, or zero for no merge
     stream_k_sequences: int  # their number, padded to a power of two, or zero for split-K
     heads_are_sequences: bool  # whether stream-K counts each head as a sequence, since their lengths differ
-    loader: str  # of the latent kernel: "tma", or "copy" from a paged cache
     overlap_launch: bool  # whether the merge is a programmatic dependent launch

@@ -63,7 +63,6 @@ def tiles_of(config: PortableConfig, call: Call) -> Tiles:
         merge_parts=0,
         stream_k_sequences=0,
         heads_are_sequences=False,
-        loader="tma",
         overlap_launch=False,
     )
 
