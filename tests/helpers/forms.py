@@ -189,7 +189,7 @@ def weights_dropped(q, k):
 
 
 def voted(make):
-    """Masks that the Hopper kernel decides by its warps' votes."""
+    """Masks that the Hopper kernels hold as bits, which most of these need a warp's votes for."""
     VOTED[make.__name__] = make
     return make
 
@@ -227,6 +227,25 @@ def ranges_in_listed_blocks(q, k):
     listed = torch.rand(q.shape[2] // 128 + 1, k.shape[2] // 128 + 1) < 0.6
     listed[:, 0] = True
     return attention(modify), (listed.to(q.device), torch.randint(k.shape[2], (q.shape[2], 1), device=q.device))
+
+
+@voted
+def window_on_an_image(q, k):
+    def modify(s, i, j):
+        return s.masked_fill(((i // 40 - j // 40).abs() > 5) | ((i % 40 - j % 40).abs() > 6), -math.inf)
+
+    return attention(modify), ()
+
+
+@voted
+def window_on_a_video(q, k):
+    """Frames of 6 by 25. A query sees its own row of the last three, and the rows beside it."""
+
+    def modify(s, i, j):
+        frames, rows = i // 150 - j // 150, i // 25 % 6 - j // 25 % 6
+        return s.where((frames >= 0) & (frames < 3) & (rows.abs() <= 1), torch.finfo(s.dtype).min)
+
+    return attention(modify), ()
 
 
 def learned(make):

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuseattn.ir.analysis.masks import find_mask, without_mask
+from fuseattn.ir.analysis.runs import is_key_range, towards_the_key
 from fuseattn.ir.analysis.scores import distance_function, separate_distances, split_scale
-from fuseattn.ir.analysis.separable import set_apart, varies_within_a_tile
+from fuseattn.ir.analysis.separable import set_apart, set_apart_by_query, transposed, varies_within_a_tile
 from fuseattn.ir.analysis.tiles import MAX_SCHEDULED_QUERIES, RowBounds, key_ranges
 from fuseattn.ir.build import all_of, any_of, apply, negate, where
 from fuseattn.ir.dtypes import DType
@@ -164,7 +165,37 @@ def test_separating_distances_changes_no_value(distance, tile):
 def test_setting_ranges_apart_changes_no_value(first, second, tile, join):
     score = apply("mul", where(join(first, apply("le", KEY, QUERY), second), SCORE, -3.0), 2.0)
     dots = torch.randn(tile[1] - tile[0] + 1, KEYS)
-    assert torch.equal(*torch.broadcast_tensors(*(on_tile(x, tile, score=dots) for x in (set_apart(score), score))))
+    for apart in (set_apart(score), set_apart_by_query(score)):
+        assert torch.equal(*torch.broadcast_tensors(*(on_tile(x, tile, score=dots) for x in (apart, score))))
+
+
+@seeded
+@given(conditions)
+def test_a_transposed_condition_gives_the_transposed_mask(condition):
+    exchanged = {"query": torch.arange(KEYS)[None], "key": torch.arange(QUERIES)[:, None]}
+    masks = on_tile(transposed(condition), (0, 0), **exchanged), on_tile(condition, (0, QUERIES - 1))
+    assert torch.equal(*torch.broadcast_tensors(*masks))
+
+
+def place_on_a_grid(position, width, height):
+    return apply("remainder", apply("floor_divide", position, width), height)
+
+
+@seeded
+@given(comparisons | st.builds(apply, st.sampled_from(["le", "lt", "eq"]), st.just(place_on_a_grid(KEY, 3, 4)), small))
+def test_moving_towards_the_key_changes_no_value(comparison):
+    for condition in (comparison, negate(comparison)):
+        if simpler := towards_the_key(condition):
+            assert torch.equal(*torch.broadcast_tensors(*(on_tile(x, (0, QUERIES - 1)) for x in (simpler, condition))))
+
+
+@pytest.mark.parametrize(
+    "width, height, has_runs", [(96, 999, True), (1, 96, True), (8, 4, True), (1, 8, True), (1, 14, False)]
+)
+def test_a_window_on_a_grid_is_made_of_runs_of_keys(width, height, has_runs):
+    places = (place_on_a_grid(index(axis, 9216), width, height) for axis in ("query", "key"))
+    near = apply("le", apply("abs", apply("sub", *places)), 2)
+    assert all(is_key_range(condition) == has_runs for condition in (near, negate(near), transposed(near)))
 
 
 @pytest.mark.parametrize("divisor, offset", [(128, 0), (256, 0), (64, 0), (192, 0), (-128, 0), (128, 1)])

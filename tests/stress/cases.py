@@ -20,6 +20,7 @@ from support import Recording
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 PLANS = {
     "hopper": of("hopper", lambda config: config.loader == "tma"),
+    "sharing": of("hopper", lambda config: config.loader == "tma" and config.keys < config.rows),
     "staged": of("hopper", lambda config: config.staged_stages > 0),
     "gathering": of("hopper", lambda config: config.loader != "tma"),
     "fp8": of("fp8"),
@@ -289,6 +290,24 @@ GROUPS = {
         **_ANY | _TRAINING,
         form=("dense", "causal", "window", "padded_with_lowest", "padded_with_infinity", "documents", "alibi"),
         sizes=_SIZES,
+    ),
+    "backward of votes": _crossed(
+        Case("hopper", "", backward="hopper"),
+        form=list(VOTED),
+        sizes=_alike(128, 64, 128, 256),
+        lengths=_RAGGED[:2],
+        data=("normal", "sink"),
+    ),
+    "deferred tiles": [
+        Case("hopper", "documents", (1, 12, 12), (4200, 4200), backward="hopper"),
+        Case("hopper", "causal", (1, 12, 6), (4096, 4096), (256, 256), F16),
+    ],
+    "shared queries": _crossed(
+        Case("sharing", "", (4, 24, 4)),
+        form=("window", "causal", "alibi", "rotary", "weights_dropped", "gate"),
+        sizes=_alike(64, 128, 64),
+        lengths=_RAGGED,
+        rank=(0, 1, 2),
     ),
     "backward of unequal heads": _crossed(
         Case("hopper", "", (2, 16, 8), backward="hopper"), form=("causal", "dense"), sizes=[(88, 24), (56, 72)]

@@ -30,7 +30,17 @@ def split_scale(score: Expr) -> tuple[Expr, float] | None:
     if score.op == "mul" and score.args[1].is_const and 0 < score.args[1].number < math.inf:
         inner = split_scale(score.args[0])
         return inner and (inner[0], inner[1] * score.args[1].number)
-    return (score, 1.0) if _is_moderate(score) else None
+    return (_with_the_scale_outside(score) or (score, 1.0)) if _is_moderate(score) else None
+
+
+def _with_the_scale_outside(score: Expr) -> tuple[Expr, float] | None:
+    """`dots * scale + slope * distance` as `(dots + slope / scale * distance) * scale`, which is one multiply less."""
+    if score.op not in ("add", "sub") or any(arg.op != "mul" or arg.dtype is not DType.FLOAT32 for arg in score.args):
+        return None
+    (dots, scale), (slope, distance) = score.args[0].args, sorted(score.args[1].args, key=lambda x: "key" in x.reads)
+    if dots is not SCORE or not scale.is_const or not 2**-12 < scale.number < 2**12 or slope.reads & {"key", "score"}:
+        return None
+    return apply(score.op, dots, apply("mul", apply("mul", slope, 1 / scale.number), distance)), scale.number
 
 
 @recursive
@@ -78,6 +88,16 @@ def separate_distances(score: Expr) -> Expr:
         return None
 
     return rewrite(score, separated)
+
+
+def sign_of_key(expr: Expr) -> int:
+    """In a distance that `separate_distances` wrote, if the key stands alone in it. Otherwise zero."""
+    if expr.op != "sub" or expr.dtype is not DType.FLOAT32 or any(arg.op != "cast" for arg in expr.args):
+        return 0
+    keyed, rest = (arg.args[0] for arg in expr.args)
+    if not all(x.dtype.is_int and max(map(abs, x.bounds)) < 2**23 for x in (keyed, rest)) or "key" in rest.reads:
+        return 0
+    return 1 if keyed.op == "key" else -1 if apply("mul", keyed, -1).op == "key" else 0
 
 
 @functools.lru_cache(maxsize=1024)

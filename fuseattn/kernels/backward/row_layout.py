@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from ...ir.analysis.scores import vectors_along
+from ...ir.analysis.separable import query_conditions, set_apart_by_query
 from ...ir.dtypes import DType
 from ...ir.expr import Expr
 from ...ir.spec import Spec
@@ -15,7 +16,9 @@ _MAX_QUERY_VECTORS = 2
 
 def query_vectors(spec: Spec) -> list[Expr]:
     """The parts of the score that depend on the query alone, and are stored with the `row_stats`."""
-    return vectors_along("query", *filter(None, (spec.dropout_mask, spec.score)))[:_MAX_QUERY_VECTORS]
+    score = set_apart_by_query(spec.score)
+    found = vectors_along("query", *filter(None, (spec.dropout_mask, score)), closed=query_conditions(score))
+    return found[:_MAX_QUERY_VECTORS]
 
 
 @functools.lru_cache(maxsize=1024)

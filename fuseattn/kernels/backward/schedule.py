@@ -55,4 +55,4 @@ def list_by_ranges(lists: RangeLists, number: tl.tensor, captured: tl.tuple, sit
         kind = _classes_by_range(at, query_tile * SCHEDULE_TILE, key_tile * SCHEDULE_TILE, captured, site)
         tl.store(classes + tile * stride, kind)
     tl.debug_barrier()
-    list_classes(row, classes, stride, count)
+    list_classes(row, classes, stride, count, may_slide=is_of_keys)

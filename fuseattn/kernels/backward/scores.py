@@ -35,7 +35,7 @@ def _exponents(scores: tl.tensor, stats: RowStats, site: tl.constexpr, MASKED: t
     scale: tl.constexpr = site.masked_scale if MASKED else site.unmasked_scale
     if scale is None:
         exponents = (scores - stats.origin) * LOG2_E - stats.lse
-    elif MASKED:
+    elif MASKED and stats.origin is not None:
         exponents = tl.fma(scores, scale, -stats.origin) * LOG2_E - stats.lse
     else:  # one multiply-add, which leaves no room for an origin
         exponents = scores * (scale * LOG2_E) - stats.lse
@@ -53,11 +53,34 @@ def recompute_weights(
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     """Returns P before any dropout, and score'."""
+    scores, derivative = recompute_scores(tile, indices, captured, site, MASKED)
+    return weights_from(scores, derivative, stats, indices, captured, site, BOUNDS_CHECK, MASKED)
+
+
+@triton.jit
+def recompute_scores(
+    tile: ScoreInputs, indices: Indices, captured: tl.tuple, site: tl.constexpr, MASKED: tl.constexpr
+) -> tl.tuple:
     at, query, key = indices
     if MASKED:
         scores, derivative = site.masked(tile, at, query, key, captured)
     else:
         scores, derivative = site.unmasked(tile, at, query, key, captured)
+    return scores, derivative
+
+
+@triton.jit
+def weights_from(
+    scores: tl.tensor,
+    derivative: tl.tensor,
+    stats: RowStats,
+    indices: Indices,
+    captured: tl.tuple,
+    site: tl.constexpr,
+    BOUNDS_CHECK: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    _, query, key = indices
     exists = (query < captured[Q_LEN]) & (key < captured[KV_LEN])
     if site.has_softmax:
         exponents = _exponents(scores, stats, site, MASKED)

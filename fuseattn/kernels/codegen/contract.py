@@ -24,6 +24,7 @@ class KeyBits(NamedTuple):
 
     own_first_key: Any
     bit: Any  # for each key of the tile
+    offset: Any  # of each key from `own_first_key`, as a float
     words: Any  # the results of `words`, as columns
 
 
@@ -31,7 +32,7 @@ class ScoreInputs(NamedTuple):
     """What a kernel has fetched or computed for a tile of scores. The generated code loads all else itself."""
 
     dots: Any  # Q K^T, or its transpose
-    key_bits: Any = None  # a `KeyBits`, in the Hopper forward kernel
+    key_bits: Any = None  # a `KeyBits`, in the Hopper kernels
     key_vectors: Any = None  # the results of `key_vectors`, in the Hopper kernels
     query_vectors: Any = None  # those of `query_vectors`, in the Hopper backward kernel
     staged: Any = None  # the tile of a bias or mask that came by TMA
@@ -52,7 +53,9 @@ class ForwardFacts:
     | `q`, `k`, `v(at, position, feature)` | a computed operand in pieces, or for a gathering loader its addresses |
     | `k_scale`, `v_scale(at, key)` | the scales of a quantized operand |
     | `k_scales`, `v_scales(at, key)` | in the latent kernel, its scales for equal blocks of the features |
-    | `words(at, query, first_key)` | the bits of a tile's conditions that load: see `key_bits.py` |
+    | `prefetch_k_lookups`, `prefetch_v_lookups(at, key)` | there, nothing: they warm the caches for a page table |
+    | `word_loads(at, query, first_key)` | what a tile's separable conditions load |
+    | `words(at, query, first_key, loaded)` | their bits: see `key_bits.py` |
     | `key_vectors(at, key)` | the parts of the score that do not depend on the query |
     | `staged_offset(at)` | where a head's matrix begins in the staged tensor |
     | `row_scale(at, query)` | in FP8, a factor of the dot products |
@@ -99,6 +102,7 @@ class BackwardFacts:
     | `masked`, `unmasked(tile, at, query, key)` | the scores, and their derivative over `factor` |
     | `row_factor(row_max, row_sum, at, query)` | what turns a row's exponentials into its weights |
     | `key_ranges`, `dropout_mask`, `key_vectors`, `staged_offset` | as in the forward pass |
+    | `word_loads`, `words` | as there, but with the queries and the keys exchanged, in `captured` too |
     | `query_vectors(at, query)` | the parts of the score that do not depend on the key |
     | `source(at, query, key)` | the tile of a learned matrix |
 
@@ -115,6 +119,7 @@ class BackwardFacts:
     masked_is_light: bool  # whether the function needs no registers for a second tile
     unmasked_is_light: bool
     has_dropout: bool
+    has_words: bool
     key_vector_count: int
     query_vector_count: int
     query_vector_kinds: str  # a letter each: f float32, i int32, l int64

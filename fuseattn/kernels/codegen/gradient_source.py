@@ -8,6 +8,7 @@ from typing import Any
 
 from ...ir.analysis.masks import hiding_threshold, without_mask
 from ...ir.analysis.scores import distance_function, key_vectors, separate_distances, split_scale, with_distance_table
+from ...ir.analysis.separable import query_conditions, set_apart_by_query, transposed
 from ...ir.derivatives import derivative
 from ...ir.dtypes import DType
 from ...ir.expr import SCORE, Expr, const, walk
@@ -18,7 +19,14 @@ from ...ir.weights import as_computed
 from ..backward.row_layout import query_vectors
 from .contract import BackwardFacts, Source
 from .printer import Printer
-from .source import Setting, dropout_function, ranges_function, staged_offset_function, vectors_function
+from .source import (
+    Setting,
+    dropout_function,
+    ranges_function,
+    staged_offset_function,
+    vectors_function,
+    words_functions,
+)
 
 _MAX_KEY_VECTORS = 4
 
@@ -33,6 +41,7 @@ def gradient_source(spec: Spec, setting: Setting, source: Expr = SCORE) -> Sourc
         "half": setting.half,
         "has_softmax": spec.has_softmax,
         "has_dropout": spec.dropout_mask is not None,
+        "has_words": False,
     }
     given, functions = _vectors(spec, setting, facts)
     if {"query", "key"} <= source.reads:  # the kernel loads its tile once
@@ -44,14 +53,23 @@ def gradient_source(spec: Spec, setting: Setting, source: Expr = SCORE) -> Sourc
         body, facts[f"{name}_scale"] = (scales and split_scale(expr)) or (expr, None)
         varying = derivatives[name].over(facts["factor"] or 1.0)
         facts[f"{name}_derivative_varies"] = varying is not const(1.0)
-        loads = any(part.op == "load" and "query" in part.reads for part in walk(expr))
+        printed = [_as_printed(part, spec, setting) for part in (body, varying)]
+        decided = []
+        if setting.hopper and name == "masked":
+            printed = [*map(set_apart_by_query, printed)]
+            facts["has_words"] = bool(decided := query_conditions(printed[0]))
+            functions += words_functions([*map(transposed, decided)], setting.signature) if decided else []
+        loaded = walk(set_apart_by_query(expr), closed=decided)
+        loads = any(part.op == "load" and "query" in part.reads for part in loaded)
         extra_tiles = (
             loads or facts["has_dropout"] or facts[f"{name}_derivative_varies"] or facts[f"{name}_scale"] is None
         )
         facts[f"{name}_is_light"] = not (extra_tiles or (name == "masked" and setting.needs_bounds_check))
         in_range = ["query", "key"] * (name == "unmasked" or not setting.needs_bounds_check)
         printer = Printer(setting.signature, setting.half, given, in_range)
-        scores, by_source = (printer.name(_as_printed(part, spec, setting)) for part in (body, varying))
+        for part in printed:
+            printer.name_as_bits(part, decided, keys_are_columns=False)
+        scores, by_source = map(printer.name, printed)
         if "score" not in body.reads:
             scores = f"tl.where(tile.dots == tile.dots, {scores}, {scores})"
         functions.append(printer.function(name, "tile, at, query, key", f"{scores}, {by_source}"))
@@ -78,7 +96,9 @@ def _as_printed(expr: Expr, spec: Spec, setting: Setting) -> Expr:
 def _vectors(spec: Spec, setting: Setting, facts: dict[str, Any]) -> tuple[dict[Expr, str], list[str]]:
     """The text of what the Hopper kernel fetches itself, and the functions with which it does so."""
     roots = [_as_printed(root, spec, setting) for root in (spec.score, spec.dropout_mask) if root is not None]
-    of_keys = [vector for vector in key_vectors(*roots) if "group" not in vector.reads][:_MAX_KEY_VECTORS]
+    roots[0] = set_apart_by_query(roots[0])
+    of_keys = key_vectors(*roots, closed=query_conditions(roots[0]))
+    of_keys = [vector for vector in of_keys if "group" not in vector.reads][:_MAX_KEY_VECTORS]
     vectors = {"key": of_keys, "query": query_vectors(spec)} if setting.hopper else {"key": [], "query": []}
     given = {x: f"tile.{axis}_vectors[{n}]" for axis, some in vectors.items() for n, x in enumerate(some)}
     functions = [vectors_function(axis, some, setting.signature) for axis, some in vectors.items() if some]

@@ -1,4 +1,4 @@
-"""Device functions for a mask as bits, in the Hopper forward kernel.
+"""Device functions for a mask as bits, in the Hopper kernels. In the backward one, read queries for keys.
 
 Four threads share a row of scores, and each holds two of every eight keys. A thread has a word for each of its two
 rows, in which its nth key has the nth bit. Where a mask loads something for each key, the warp loads that only once:
@@ -44,6 +44,25 @@ def from_on(least: tl.tensor, own_first: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("shl.b32 $0, 0xffffffff, $1;", "=r,r", [count], tl.int32, True, 1)
 
 
+@triton.constexpr_function
+def _ones_apart(distance: int) -> int:
+    return sum(1 << n for n in range(0, 63, distance))
+
+
+@triton.jit
+def in_each_period(last: tl.tensor, own_first: tl.tensor, PERIOD: tl.constexpr) -> tl.tensor:
+    """Where `key % PERIOD <= last`."""
+    last = tl.minimum(tl.cast(last, tl.int32), PERIOD - 1)
+    if PERIOD % 8 == 0 and PERIOD <= 128:  # the bits repeat too, so each tile only shifts the same pattern
+        pattern = up_to(last, own_first_key(0)).to(tl.uint32).to(tl.uint64) * _ones_apart(PERIOD // 4)
+        word = (pattern >> (own_first % PERIOD // 8 * 2).to(tl.uint64)).to(tl.int32)
+    else:
+        start, word = own_first - own_first % PERIOD, 0
+        for n in tl.static_range((PERIOD + 126) // PERIOD + 1):
+            word |= from_on(start + n * PERIOD, own_first) & up_to(start + n * PERIOD + last, own_first)
+    return word
+
+
 @triton.jit
 def voted(conditions: tl.tuple) -> tl.tensor:
     """From a condition for each of the `shared_keys`."""
@@ -54,24 +73,39 @@ def voted(conditions: tl.tuple) -> tl.tensor:
     return word
 
 
-# The operands come in pairs, one for each row: the words, the rows' labels, and the labels of the four shared keys.
-_EQUAL = tl.constexpr(
-    """{ .reg .b32 place, low, high, bits; .reg .b64 label; .reg .pred same;
-    mov.u32 place, %laneid; and.b32 place, place, 3; mov.b32 $0, 0; mov.b32 $1, 0; mov.b64 {low, high}, $2;
-    shfl.sync.idx.b32 low, low, 0, 31, 0xffffffff; shfl.sync.idx.b32 high, high, 0, 31, 0xffffffff;
-    mov.b64 label, {low, high}; setp.eq.b64 same, label, $2; setp.eq.and.b64 same, label, $3, same;
-    vote.sync.all.pred same, same, 0xffffffff; @!same bra.uni ROWS_DIFFER;"""
-    + "".join(
+def _label_of(row: str, lane: int | str) -> str:
+    return f"""mov.b64 {{low, high}}, {row}; shfl.sync.idx.b32 low, low, {lane}, 31, 0xffffffff;
+    shfl.sync.idx.b32 high, high, {lane}, 31, 0xffffffff; mov.b64 label, {{low, high}};"""
+
+
+def _votes_into(word: str) -> str:
+    """For the keys that have the `label`."""
+    return f"mov.b32 {word}, 0;" + "".join(
         f"""setp.eq.b64 same, label, ${4 + 2 * n}; vote.sync.ballot.b32 bits, same, 0xffffffff;
-        shr.u32 bits, bits, place; and.b32 bits, bits, 0x11111111; shl.b32 bits, bits, {n}; or.b32 $0, $0, bits;"""
+        shr.u32 bits, bits, place; and.b32 bits, bits, 0x11111111; shl.b32 bits, bits, {n};
+        or.b32 {word}, {word}, bits;"""
         for n in range(4)
     )
-    + 'mov.b32 $1, $0; bra.uni DONE; ROWS_DIFFER: mov.b32 bits, 1; NEXT_KEYS: .pragma "nounroll";'
+
+
+# The operands come in pairs, one for each row: the words, the rows' labels, and the labels of the four shared keys.
+_EQUAL = tl.constexpr(
+    """{ .reg .b32 place, low, high, bits, other; .reg .b64 label; .reg .pred same, upper, lower;
+    mov.u32 place, %laneid; and.b32 place, place, 3;"""
+    + _label_of("$2", 0)
+    + _votes_into("$0")
+    + """mov.b32 $1, $0; setp.eq.b64 upper, label, $2; setp.eq.b64 lower, label, $3; and.pred same, upper, lower;
+    vote.sync.all.pred same, same, 0xffffffff; @same bra.uni DONE;"""
+    + _label_of("$3", 31)
+    + _votes_into("other")
+    + """selp.b32 $0, $0, other, upper; selp.b32 $1, $1, other, lower;
+    setp.eq.or.b64 upper, label, $2, upper; setp.eq.or.b64 lower, label, $3, lower; and.pred same, upper, lower;
+    vote.sync.all.pred same, same, 0xffffffff; @same bra.uni DONE;
+    mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 bits, 1; NEXT_KEYS: .pragma "nounroll";"""
     + "".join(
-        f"""mov.b64 {{low, high}}, ${4 + 2 * n}; shfl.sync.idx.b32 low, low, place, 31, 0xffffffff;
-        shfl.sync.idx.b32 high, high, place, 31, 0xffffffff; mov.b64 label, {{low, high}};
-        setp.eq.b64 same, label, $2; @same or.b32 $0, $0, bits; setp.eq.b64 same, label, $3; @same or.b32 $1, $1, bits;
-        shl.b32 bits, bits, 1;"""
+        _label_of(f"${4 + 2 * n}", "place")
+        + """setp.eq.b64 same, label, $2; @same or.b32 $0, $0, bits;
+        setp.eq.b64 same, label, $3; @same or.b32 $1, $1, bits; shl.b32 bits, bits, 1;"""
         for n in range(4)
     )
     + "add.u32 place, place, 4; setp.ne.b32 same, bits, 0; @same bra.uni NEXT_KEYS; DONE: }"
@@ -80,7 +114,7 @@ _EQUAL = tl.constexpr(
 
 @triton.jit
 def equal(of_rows: tl.tensor, of_keys: tl.tuple) -> tl.tensor:
-    """Where a key has its row's label. Mostly a warp's rows all have the same, and four votes decide it."""
+    """Where a key has its row's label. Mostly a warp's rows have only one or two, and four votes decide each."""
     labels = [of_rows.to(tl.int64)] + [label.to(tl.int64) for label in of_keys]
     return tl.inline_asm_elementwise(_EQUAL, "=&r,=&r" + ",l" * 10, labels, tl.int32, False, 2)
 

@@ -10,7 +10,9 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ...ir.analysis.rounding import exact_parts
-from ...ir.analysis.separable import is_key_range, labels_of, selects_scores, varies_within_a_tile
+from ...ir.analysis.runs import is_key_range, period_of, towards_the_key
+from ...ir.analysis.scores import sign_of_key
+from ...ir.analysis.separable import labels_of, selects_scores, varies_within_a_tile
 from ...ir.build import apply, key_side, rewrite, summed
 from ...ir.dtypes import DType
 from ...ir.expr import INDEX_LIMIT, Expr, const, variable, walk
@@ -53,6 +55,11 @@ class Printer:
         )
         return "\n    ".join([f"def {name}({parameters}, captured):", *clamp, *self.lines, f"return {result}"]) + "\n"
 
+    def loads(self) -> list[Expr]:
+        """Those that it has printed, but for any that give the position of another."""
+        loads = [expr for expr in self._names if expr.op == "load"]
+        return [load for load in loads if not any(load in walk(*other.args) for other in loads)]
+
     def name(self, root: Expr) -> str:
         if root not in self._names:
             self._exact |= exact_parts(root)
@@ -78,18 +85,21 @@ class Printer:
         return _LEAVES.get(leaf.op, leaf.op)
 
     @remembering()
-    def name_as_bits(self, root: Expr, decided: Sequence[Expr]) -> None:
-        """Prints each choice by ranges of keys, or by a `decided` condition, with no comparison for each score.
+    def name_as_bits(self, root: Expr, decided: Sequence[Expr], keys_are_columns: bool = True) -> None:
+        """Prints each choice by a `decided` condition with no comparison for each score, from `tile.key_bits`.
 
-        The kernel must give `tile.key_bits`.
+        If the `keys_are_columns`, so too for ranges of keys, and a distance takes no conversion for each key.
         """
         self._exact |= exact_parts(root)
         for expr in walk(root, closed=self._given):
+            if keys_are_columns and expr not in self._given and (sign := sign_of_key(expr)):
+                start = f"{sign} * tl.cast(tile.key_bits.own_first_key, tl.float32) - {self._name(expr.args[1])}"
+                self._define(expr, f"{start} {'+' if sign > 0 else '-'} tile.key_bits.offset")
             if not selects_scores(expr):
                 continue
             if (condition := expr.args[0]) in decided:
                 word = f"tile.key_bits.words[{decided.index(condition)}]"
-            elif is_key_range(condition) and condition not in self._given:
+            elif keys_are_columns and is_key_range(condition) and condition not in self._given:
                 word = self.word(condition, "tile.key_bits.own_first_key")
             else:
                 continue
@@ -111,10 +121,8 @@ class Printer:
             if expr.op in ("logical_and", "logical_or", "logical_not"):
                 return self._assigned(OP_TEXT[expr.op].plain.format(*map(bits, expr.args)))
             if is_key_range(expr):
-                left, right = expr.args
-                # Every key lies within these limits, so that a sentinel fits 32 bits too.
-                limit = apply("minimum", apply("maximum", right if left.op == "key" else left, -1), INDEX_LIMIT)
-                return f"key_bits.{'up_to' if left.op == 'key' else 'from_on'}({self.name(limit)}, {own_first_key})"
+                simpler = towards_the_key(expr)
+                return self._run_of_keys(expr, own_first_key) if simpler is None else bits(simpler)
             if not varies_within_a_tile(expr):
                 return f"tl.where({self.name(_at_key(expr, 'tile_key'))}, -1, 0)"
             if "query" not in expr.reads:
@@ -124,6 +132,17 @@ class Printer:
             return f"key_bits.equal({self.name(labels.of_query)}, {at_shared_keys(labels.of_key)})"
 
         return bits(root)
+
+    def _run_of_keys(self, comparison: Expr, own_first_key: str) -> str:
+        is_upper = "key" in comparison.args[0].reads
+        keyed, limit = comparison.args if is_upper else reversed(comparison.args)
+        # Every key lies within these limits, so that a sentinel fits 32 bits too.
+        end = self.name(apply("minimum", apply("maximum", limit, -1), INDEX_LIMIT))
+        if (period := period_of(keyed)) is None:
+            return f"key_bits.{'up_to' if is_upper else 'from_on'}({end}, {own_first_key})"
+        if is_upper:
+            return f"key_bits.in_each_period({end}, {own_first_key}, {period})"
+        return f"~key_bits.in_each_period({end} - 1, {own_first_key}, {period})"
 
     def _define(self, expr: Expr, text: str) -> None:
         self._names[expr] = self._assigned(text)

@@ -32,6 +32,10 @@ from .contract import ForwardFacts, OperandFacts, ScheduleFacts, Source
 from .printer import SHARED_KEYS, Printer, held_type
 
 MAX_KEY_VECTORS = 2  # that the Hopper kernel holds in shared memory
+_SHARED_KEY_LINES = (
+    *(f"{key} = key_bits.shared_key(first_key, captured[1], {n})" for n, key in enumerate(SHARED_KEYS)),
+    "tile_key = tl.minimum(first_key, captured[1] - 1)",
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
             result = f"tl.where(tile.dots == tile.dots, {result}, {result})"
         functions.append(printer.function(name, "tile, at, query, key", result))
     functions += [dropout_function(condition, setting, given) for condition in conditions]
-    functions += [_words_function(decided, signature)] if decided else []
+    functions += words_functions(decided, signature) if decided else []
     functions += [vectors_function("key", vectors, signature)] if vectors else []
     functions += [staged_offset_function(staged, signature)] if staged else []
     unmasked = walk(bodies["unmasked"], *conditions, *ratios)
@@ -118,12 +122,23 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
     return _Part("\n\n".join(functions), facts)
 
 
-def _words_function(conditions: list[Expr], signature: Signature) -> str:
-    printer = Printer(signature)
-    printer.lines += [f"{key} = key_bits.shared_key(first_key, captured[1], {n})" for n, key in enumerate(SHARED_KEYS)]
-    printer.lines.append("tile_key = tl.minimum(first_key, captured[1] - 1)")
-    words = "".join(f"query * 0 | {printer.word(x, 'key_bits.own_first_key(first_key)')}, " for x in conditions)
-    return printer.function("words", "at, query, first_key", f"({words})")
+def words_functions(conditions: list[Expr], signature: Signature) -> list[str]:
+    """`word_loads` and `words`. They are apart so that a kernel need not wait for the loads."""
+
+    def printed(given: dict[Expr, str]) -> tuple[Printer, str]:
+        printer = Printer(signature, given=given)
+        printer.lines += _SHARED_KEY_LINES
+        words = "".join(f"query * 0 | {printer.word(x, 'key_bits.own_first_key(first_key)')}, " for x in conditions)
+        return printer, f"({words})"
+
+    loads, loading = printed({})[0].loads(), Printer(signature)
+    loading.lines += _SHARED_KEY_LINES
+    loaded = "".join(f"{loading.name(load)}, " for load in loads)
+    deciding, words = printed({load: f"loaded[{n}]" for n, load in enumerate(loads)})
+    return [
+        loading.function("word_loads", "at, query, first_key", f"({loaded})"),
+        deciding.function("words", "at, query, first_key, loaded", words),
+    ]
 
 
 def dropout_function(condition: Expr, setting: Setting, given: dict[Expr, str]) -> str:
@@ -200,12 +215,21 @@ def _operands(spec: Spec, setting: Setting) -> _Part:
 
 def _scaled_blocks(name: str, blocks: ScaledBlocks, signature: Signature) -> list[str]:
     """For the latent kernel's loaders."""
-    locating, scaling = (Printer(signature, in_range=["key", "feature"]) for _ in range(2))
+    locating, scaling, warming = (Printer(signature, in_range=["key", "feature"]) for _ in range(3))
+    for lookup in _direct_loads(*blocks.load.args):
+        if "key" in lookup.reads and "feature" not in lookup.reads:
+            warming.lines.append(f"helpers.prefetch({warming.pointer(lookup)}, 2)")
     scales = "".join(f"{scaling.name(scale)}, " for scale in blocks.scales)
     return [
         locating.function(name, "at, key, feature", locating.pointer(blocks.load)),
         scaling.function(f"{name}_scales", "at, key", f"({scales})"),
+        warming.function(f"prefetch_{name}_lookups", "at, key", "key"),
     ]
+
+
+def _direct_loads(*roots: Expr) -> list[Expr]:
+    """Those whose position needs no other load."""
+    return [expr for expr in walk(*roots) if expr.op == "load" and not any("load" in at.reads for at in expr.args)]
 
 
 def _in_pieces(printer: Printer, row: Expr, size: int) -> tuple[int, list[str]]:
@@ -254,11 +278,7 @@ def _results(spec: Spec, setting: Setting) -> _Part:
 
 def _prefetches(spec: Spec, setting: Setting) -> _Part:
     """For a kernel that knows its next queries ahead of time. Each function asks for what they will load."""
-    direct = [
-        expr
-        for expr in walk(spec.score, spec.dropout_mask or spec.score)
-        if expr.op == "load" and not any("load" in at.reads for at in expr.args)
-    ]
+    direct = _direct_loads(spec.score, spec.dropout_mask or spec.score)
     wanted = {
         "rows": [load for load in direct if load.reads & {"query", "key"} == {"query"}],
         "queries": tile_loads(spec.operands[0]) if spec.operands[0] else [],

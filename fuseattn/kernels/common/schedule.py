@@ -86,25 +86,38 @@ def _hides_a_row(
 
 
 @triton.jit
-def list_classes(row: tl.tensor, classes: tl.tensor, stride: tl.tensor, count: tl.tensor) -> None:
-    """Fills a row of a schedule from the classes of its tiles. If all are empty, it lists tile zero as masked."""
-    partial, full = 0, 0
+def list_classes(
+    row: tl.tensor, classes: tl.tensor, stride: tl.tensor, count: tl.tensor, may_slide: tl.tensor = None
+) -> None:
+    """Fills a row of a schedule from the classes of its tiles. If all are empty, it lists tile zero as masked.
+
+    Each kind goes from the last tile to the first. But the full tiles of a sliding window are turned round until tile
+    n has place -n modulo their number, so that all the programs that share a tile reach it together, in the L2 cache.
+    """
+    partial, full, last_partial, last_full = 0, 0, 0, 0
     for chunk in range(0, count, LIST_CHUNK):
         tile = chunk + tl.arange(0, LIST_CHUNK)
         kind = tl.load(classes + tile * stride, tile < count, EMPTY)
         partial += tl.sum((kind == PARTIAL).to(tl.int32))
         full += tl.sum((kind == FULL).to(tl.int32))
+        if may_slide is not None:
+            last_partial = tl.maximum(last_partial, tl.max(tl.where(kind == PARTIAL, tile, 0)))
+            last_full = tl.maximum(last_full, tl.max(tl.where(kind == FULL, tile, 0)))
     if partial + full == 0:
         tl.store(row + FIRST_TILE, 0)
         partial = 1
     tl.store(row, partial)
     tl.store(row + ALL_TILES, partial + full)
-    partial_end, full_end = partial, partial + full
+    partial_end, full_end = partial, full
     for chunk in range(0, count, LIST_CHUNK):
         tile = chunk + tl.arange(0, LIST_CHUNK)
         kind = tl.load(classes + tile * stride, tile < count, EMPTY)
         is_partial, is_full = (kind == PARTIAL).to(tl.int32), (kind == FULL).to(tl.int32)
-        place = tl.where(kind == FULL, full_end - tl.cumsum(is_full), partial_end - tl.cumsum(is_partial))
+        among_full = full_end - tl.cumsum(is_full)
+        if may_slide is not None:
+            slides, places = may_slide & (last_full < last_partial) & (last_partial < count - 1), tl.maximum(full, 1)
+            among_full = tl.where(slides, (among_full + places - last_full % places) % places, among_full)
+        place = tl.where(kind == FULL, partial + among_full, partial_end - tl.cumsum(is_partial))
         tl.store(row + FIRST_TILE + place, tile, kind != EMPTY)
         partial_end -= tl.sum(is_partial)
         full_end -= tl.sum(is_full)
@@ -137,3 +150,23 @@ def fuseattn_list_tiles(
             tl.store(classes + tile * 2, tl.minimum(tl.maximum(kind, least), most), tile < key_tiles)
         tl.debug_barrier()
     list_classes(table + tl.program_id(0).to(tl.int64) * (key_tiles + FIRST_TILE), classes, 2, key_tiles)
+
+
+@triton.jit
+def fuseattn_schedule(
+    table: tl.tensor,
+    classes: tl.tensor,
+    sizes: tl.tuple,
+    key_tiles: tl.tensor,
+    captured: tl.tuple,
+    mask: tl.constexpr,
+    ROWS: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Both steps in one launch, where a row of tiles is one chunk."""
+    fuseattn_classify_tiles(classes, sizes, key_tiles, captured, mask, ROWS, PADDED_ROWS, KEYS, TILES)
+    tl.debug_barrier()
+    fuseattn_list_tiles(table, classes, sizes, key_tiles, captured, mask, ROWS, PADDED_ROWS, WHOLE_ROWS)

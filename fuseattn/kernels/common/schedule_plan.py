@@ -60,9 +60,14 @@ def list_tiles(
         rows,
         padded_rows,
     )
-    grid = programs, min(ceil_div(key_tiles, tiles_at_once), 1024)
-    module = f"{__package__}.schedule"
-    plan.launch(f"{module}:fuseattn_classify_tiles", grid, classes, *shared, keys, tiles_at_once, num_warps=8)
+    module, chunks = f"{__package__}.schedule", ceil_div(key_tiles, tiles_at_once)
     is_ragged = whole_rows and lengths[0] % rows != 0
+    if chunks == 1 and not (source.facts.scans_tiles or plan.dynamic_kv_len):
+        arguments = table, classes, *shared, is_ragged, keys, tiles_at_once
+        plan.launch(f"{module}:fuseattn_schedule", programs, *arguments, num_warps=8)
+        return classes
+    # A scan of whole tiles spends most of its time on reductions across warps.
+    grid, warps = (programs, min(chunks, 1024)), 2 if source.facts.scans_tiles else 8
+    plan.launch(f"{module}:fuseattn_classify_tiles", grid, classes, *shared, keys, tiles_at_once, num_warps=warps)
     plan.launch(f"{module}:fuseattn_list_tiles", programs, table, classes, *shared, is_ragged)
     return classes

@@ -9,14 +9,11 @@ from ...backward.arguments import Walks
 
 
 class Order(NamedTuple):
-    """The order of the work items. An item is a tile of keys of one head, with one split of its queries."""
+    """The work items. An item is a tile of keys of one head, with one split of its queries."""
 
     items: Any
     batches: Any
     splits: Any  # of the group, times those of the queries
-    key_tiles: Any
-    single_heads: Any  # heads of K, over the whole batch, whose items come head by head
-    last_heads: Any  # the others, whose items are interleaved
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,7 @@ class Tiles(Walks):
     stages: int  # slots in the channel of Q, dO and the row statistics
     key_stages: int  # slots in that of K and V
     staged_stages: int  # slots for each warpgroup in that of a bias or mask, or zero for none
+    looks_ahead: bool  # whether a step computes the next one's dot products, while its dQ leaves
     computes_d_q: bool
     d_q_exit: str  # how it then leaves the kernel: see `d_q.py`
     store_bytes: int  # of each row, in the buffer from which results are stored

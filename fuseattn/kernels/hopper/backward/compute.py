@@ -27,33 +27,14 @@ def _key_vectors(wg: Warpgroup, item: Item) -> gl.tuple:
 
 
 @jit
-def _sweep(
-    wg: Warpgroup, work: Work, progress: Progress, first: gl.tensor, end: gl.tensor, MASKED: gl.constexpr
-) -> Progress:
-    for number in range(first, end):
-        if wg.tiles.owned > ROWS:
-            progress = split_keys.take_step(wg, work, progress, number, MASKED)
-        else:
-            progress = split_dk_dv.take_step(wg, work, progress, number, MASKED)
-    return progress
-
-
-@jit
 def _sweep_item(wg: Warpgroup, work: Work, counts: Counts) -> Progress:
     tiles: gl.constexpr = wg.tiles
     holds_both: gl.constexpr = tiles.owned > ROWS
     k, v = wg.channels.keys.both_tiles(work.key_slot)
     d_k = [zeros(chunk.shape[1]) for chunk in k] if holds_both or wg.number == 1 else None
     d_v = [zeros(chunk.shape[1]) for chunk in v] if holds_both or wg.number == 0 else None
-    progress, steps = Progress(d_k, d_v, counts, last_place=gl.to_tensor(-1)), work.item.steps
-    if d_v is None:  # this warpgroup sees no scores, and so no mask
-        progress = _sweep(wg, work, progress, steps.first, steps.end, False)
-    else:
-        if tiles.masks or tiles.needs_bounds_check or wg.site.unmasked_scale is not None:
-            progress = _sweep(wg, work, progress, steps.first, steps.first_unmasked, True)
-        if tiles.scheduled or not tiles.masks:
-            progress = _sweep(wg, work, progress, steps.first_unmasked, steps.end, False)
-    return progress
+    progress = Progress(d_k, d_v, counts, last_place=gl.to_tensor(-1))
+    return split_keys.sweep(wg, work, progress) if holds_both else split_dk_dv.sweep(wg, work, progress)
 
 
 @jit
@@ -68,15 +49,14 @@ def _finish_item(wg: Warpgroup, work: Work, progress: Progress) -> None:
     d_v = None if progress.d_v is None else joined(progress.d_v, wg.tiles.value_width)
     if wg.tiles.computes_d_q and wg.number == 0:  # one product is left: see `d_q.py`
         carried = load_carried(wg, work, progress.last_place) if wg.tiles.d_q_exit == "carry" else None
-        _store(wg, work.item, d_v, wg.outputs.d_v)  # while the other warpgroup catches up
         wg.exchange.await_turn(progress.counts.queries, 0)
         d_q = await_matmuls(0, start_d_q(wg, work, progress.counts.queries, carried))
         wg.channels.keys.release_slot(work.key_slot)
         send_d_q(wg, work, d_q, progress.last_place)
-    else:
-        wg.channels.keys.release_slot(work.key_slot)
-        if d_v is not None:
-            _store(wg, work.item, d_v, wg.outputs.d_v)
+    elif wg.tiles.owned == ROWS or not wg.tiles.computes_d_q or work.item.steps.first == work.item.steps.end:
+        wg.channels.keys.release_slot(work.key_slot)  # or else its last step has done so
+    if d_v is not None:
+        _store(wg, work.item, d_v, wg.outputs.d_v)
     if progress.d_k is not None:
         _store(wg, work.item, joined(progress.d_k, wg.tiles.key_width) * wg.site.factor, wg.outputs.d_k)
 

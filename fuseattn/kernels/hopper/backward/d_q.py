@@ -63,13 +63,33 @@ def load_carried(wg: Warpgroup, work: Work, place: gl.tensor) -> gl.tensor:
 @jit
 def send_d_q(wg: Warpgroup, work: Work, d_q: gl.tensor, place: gl.tensor) -> None:
     """A place of -1 drops it."""
-    if wg.tiles.d_q_exit == "accumulate" or wg.tiles.d_q_exit == "atomics":
-        _accumulate(wg, padded(d_q, ROWS), place)
+    give_up_d_q(wg, work, d_q, place)
+    if wg.tiles.d_q_exit == "accumulate":
+        fence_async_shared()
+        barrier()
+    start_adding_d_q(wg, place)
+
+
+@jit
+def give_up_d_q(wg: Warpgroup, work: Work, d_q: gl.tensor, place: gl.tensor) -> None:
+    """The first half of `send_d_q`, which frees the registers."""
+    if wg.tiles.d_q_exit == "accumulate":
+        tma.store_wait(0)
+        wg.outputs.buffers.index(wg.number).store(_in_register_order(padded(d_q, ROWS)).reshape([16, 256]))
     elif place >= 0:
-        if wg.tiles.d_q_exit == "carry" and work.item.first_key + wg.tiles.owned < wg.captured[KV_LEN]:
+        if wg.tiles.d_q_exit == "atomics":
+            _add_by_atomics(wg, padded(d_q, ROWS), place)
+        elif wg.tiles.d_q_exit == "carry" and work.item.first_key + wg.tiles.owned < wg.captured[KV_LEN]:
             gl.store(_carried_block(wg, work, place, d_q.shape[1]), _flattened(d_q), cache_modifier=".cg")
         else:
             _store(wg, work, padded(d_q, ROWS), place)
+
+
+@jit
+def start_adding_d_q(wg: Warpgroup, place: gl.tensor) -> None:
+    """The second half. A proxy fence and a barrier must lie between the two."""
+    if wg.tiles.d_q_exit == "accumulate" and place >= 0:
+        tma_add(wg.outputs.d_q, [place * 16, 0], wg.outputs.buffers.index(wg.number))
 
 
 @jit
@@ -101,19 +121,10 @@ def _flattened(d_q: gl.tensor) -> gl.tensor:
 
 
 @jit
-def _accumulate(wg: Warpgroup, d_q: gl.tensor, block: gl.tensor) -> None:
-    if wg.tiles.d_q_exit == "accumulate":
-        buffer = wg.outputs.buffers.index(wg.number)
-        tma.store_wait(0)
-        buffer.store(_in_register_order(d_q).reshape([16, 256]))
-        fence_async_shared()
-        barrier()
-        if block >= 0:
-            tma_add(wg.outputs.d_q, [block * 16, 0], buffer)
-    elif block >= 0:
-        size: gl.constexpr = d_q.numel
-        pointers = wg.outputs.d_q + block.to(gl.int64) * size + gl.arange(0, size, _FLAT)
-        code: gl.constexpr = "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11}; // $0 $1 $2 $3"
-        gl.inline_asm_elementwise(
-            code, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [pointers.to(gl.int64), _flattened(d_q)], gl.int32, False, 4
-        )
+def _add_by_atomics(wg: Warpgroup, d_q: gl.tensor, block: gl.tensor) -> None:
+    size: gl.constexpr = d_q.numel
+    pointers = wg.outputs.d_q + block.to(gl.int64) * size + gl.arange(0, size, _FLAT)
+    code: gl.constexpr = "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11}; // $0 $1 $2 $3"
+    gl.inline_asm_elementwise(
+        code, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [pointers.to(gl.int64), _flattened(d_q)], gl.int32, False, 4
+    )

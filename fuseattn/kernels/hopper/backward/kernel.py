@@ -7,6 +7,7 @@ from ..primitives.channels import allocate_barriers, allocate_channel, present
 from ..primitives.gluon import fence_async_shared, gl, jit
 from ..primitives.mailboxes import allocate_mailboxes
 from ..primitives.matmuls import ROWS
+from ..primitives.order_plan import Ranking
 from .arguments import Order
 from .compute import compute
 from .loader import load
@@ -33,6 +34,7 @@ def fuseattn_hopper_backward(
     row_stats_pointer: gl.tensor,
     grid: gl.tuple,
     order: gl.tuple,
+    ranking: gl.tuple,
     captured: gl.tuple,
     schedule: gl.tuple,
     site: gl.constexpr,
@@ -59,6 +61,8 @@ def fuseattn_hopper_backward(
     grid, schedule = RowGrid(*grid), ScheduleTable(*schedule)
     first = Warpgroup(channels, outputs, exchange, grid, row_stats_pointer, captured, schedule, site, tiles, 0)
     second = Warpgroup(channels, outputs, exchange, grid, row_stats_pointer, captured, schedule, site, tiles, 1)
-    loader = Loader(channels, row_stats, counters, grid, Order(*order), captured, schedule, site, tiles)
+    loader = Loader(
+        channels, row_stats, counters, grid, Order(*order), Ranking(*ranking), captured, schedule, site, tiles
+    )
     fence_async_shared()
     gl.warp_specialize([(compute, (first,)), (compute, (second,)), (load, (loader,))], [4, 1], [240, 24])

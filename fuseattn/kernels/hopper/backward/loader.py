@@ -8,6 +8,7 @@ from ..primitives.channels import hand_over, staged_corner
 from ..primitives.gluon import gl, jit, tma
 from ..primitives.mailboxes import mailbox
 from ..primitives.matmuls import ROWS
+from ..primitives.order import head_and_rank
 from .state import Item, Loader, locate_step, post_end, post_item
 
 _CLAIM_AHEAD = gl.constexpr(3)  # steps: early enough to hide the latency, late enough to balance the load
@@ -15,12 +16,9 @@ _CLAIM_AHEAD = gl.constexpr(3)  # steps: early enough to hide the latency, late 
 
 @jit
 def _item_at(loader: Loader, position: gl.tensor) -> Item:
-    """Head by head, so that programs share queries in the L2 cache, and the first keys first, which most queries see.
-
-    The last heads go together, so that all their long items come before the short ones that level the load.
-    """
+    """The first keys rank first, since most queries see them."""
     tiles: gl.constexpr = loader.tiles
-    _, batches, splits, key_tiles, single_heads, last_heads = loader.order
+    batches, splits, key_tiles = loader.order.batches, loader.order.splits, loader.ranking.tiles
     if tiles.d_q_exit == "carry":  # a split's tiles of keys are consecutive
         split, position = (
             position // key_tiles % splits,
@@ -28,10 +26,8 @@ def _item_at(loader: Loader, position: gl.tensor) -> Item:
         )
     else:
         split, position = position % splits, position // splits
-    first_owner = gl.minimum(position // key_tiles, single_heads)
-    within = position - first_owner * key_tiles
-    together = gl.where(first_owner == single_heads, last_heads, 1)
-    owner, first_key = first_owner + within % together, within // together * tiles.owned
+    owner, rank = head_and_rank(position, loader.ranking)
+    first_key = rank * tiles.owned
     if tiles.batch_innermost:
         batch, head = owner % batches, owner // batches
     else:
@@ -84,7 +80,7 @@ def _send_staged(loader: Loader, at: Head, first_query: gl.tensor, first_key: gl
 def _next_position(loader: Loader, position: gl.tensor) -> gl.tensor:
     """A program that carries dQ takes whole heads, which are equal work. Any other claims the next item."""
     if loader.tiles.d_q_exit == "carry":
-        key_tiles = loader.order.key_tiles
+        key_tiles = loader.ranking.tiles
         position += 1 + gl.where((position + 1) % key_tiles == 0, (gl.num_programs(0) - 1) * key_tiles, 0)
     else:
         position = gl.num_programs(0) + gl.atomic_add(loader.counters + CLAIMED_ITEMS, 1, sem="relaxed")
@@ -94,7 +90,7 @@ def _next_position(loader: Loader, position: gl.tensor) -> gl.tensor:
 @jit
 def load(loader: Loader) -> None:
     tiles: gl.constexpr = loader.tiles
-    position = gl.program_id(0) * (loader.order.key_tiles if tiles.d_q_exit == "carry" else 1)
+    position = gl.program_id(0) * (loader.ranking.tiles if tiles.d_q_exit == "carry" else 1)
     count, item_count, staged_count = 0, 0, 0
     while position < loader.order.items:
         item = _item_at(loader, position)

@@ -20,6 +20,7 @@ from ...common.tma_plan import descriptor, fetchable
 from ...launch_plan import Buffer, Constants, Descriptor, LaunchPlan, TensorRef
 from ...plan_builder import view
 from ...portable.backward.plan import query_gradient
+from ..primitives.order_plan import Ranking, equal_items, unequal_items
 from ..primitives.tma_plan import WARPGROUP_ROWS, batch_shares_a_matrix, chunk_descriptors, staged_descriptor
 from .arguments import Order, Tiles
 from .config import HopperBackwardConfig, hopper_chunks, hopper_widths
@@ -48,14 +49,15 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
         stages=config.dk_dv.stages,
         key_stages=config.key_stages,
         staged_stages=config.staged_stages,
+        looks_ahead=config.dk_dv.stages > 2 and not source.facts.unmasked_derivative_varies,
         computes_d_q=d_q.argument is not None,
         d_q_exit=d_q.exit,
         store_bytes=config.store_bytes,
         batch_innermost=batch_shares_a_matrix(forward.spec),
     )
     targets = {name: target_of(run, name) for name in "kv"}  # the kernel computes dV even where it is not wanted
-    order = _order(config, call, width, gpu)
-    programs = min(order.items // (order.key_tiles if d_q.exit == "carry" else 1), gpu.multiprocessors)
+    order, ranking = _order(config, call, width, gpu)
+    programs = min(order.items // (ranking.tiles if d_q.exit == "carry" else 1), gpu.multiprocessors)
     plan.launch(
         f"{__package__}.kernel:fuseattn_hopper_backward",
         programs,
@@ -72,6 +74,7 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
         run.row_stats,
         run.grid,
         order,
+        ranking,
         run.site.captured,
         run.queries_to_visit,
         source,
@@ -112,13 +115,13 @@ def _in_blocks(buffer: Buffer, block: tuple[int, ...]) -> Descriptor:
     return Descriptor(view(buffer, shape), block, swizzled=False)
 
 
-def _order(config: HopperBackwardConfig, call: Backward, width: int, gpu: Gpu) -> Order:
-    """Where tiles of keys differ in their work, the last heads are interleaved."""
+def _order(config: HopperBackwardConfig, call: Backward, width: int, gpu: Gpu) -> tuple[Order, Ranking]:
     batch, heads, groups, queries, _ = call.forward.q.shape
-    key_tiles, last = ceil_div(call.forward.k.shape[3], config.dk_dv.owned), 1
-    if "query" in find_mask(call.forward.spec.score).keep.reads and not config.carries_dq:
-        # Enough for one round of items, and more if their queries and `dq_accum` stay in the L2 cache.
-        cached = gpu.l2_bytes * 2 // 5 // (8 * groups * queries * width)
-        last = min(batch * heads, max(cached, round(gpu.multiprocessors / (key_tiles * config.splits)), 1))
-    items = batch * heads * key_tiles * config.splits
-    return Order(items, batch, config.splits, key_tiles, single_heads=batch * heads - last, last_heads=last)
+    tiles = ceil_div(call.forward.k.shape[3], config.dk_dv.owned)
+    order = Order(batch * heads * tiles * config.splits, batch, config.splits)
+    if "query" not in find_mask(call.forward.spec.score).keep.reads or config.carries_dq:
+        return order, equal_items(batch * heads, tiles)
+    # Enough for one round of items, and more if their queries and `dq_accum` stay in the L2 cache.
+    one_round = max(1, round(gpu.multiprocessors / (tiles * config.splits)))
+    cached = max(gpu.l2_bytes * 2 // 5 // (8 * groups * queries * width), one_round)
+    return order, unequal_items(batch * heads, tiles, cached, defers=cached < 2 * one_round)

@@ -4,10 +4,12 @@ A tile holds a step's queries from the `FIRST` on.
 """
 
 from ...backward.row_stats import LSE_WORD, RowStats, fetched_words, vector_kind, vector_word
-from ...backward.scores import Indices, recompute_weights, score_gradients
-from ...codegen.contract import ScoreInputs
+from ...backward.scores import Indices, recompute_scores, score_gradients, weights_from
+from ...codegen.contract import Head, ScoreInputs
+from ...common.coordinates import KV_LEN, Q_LEN
+from ..primitives.bits import bits_of
 from ..primitives.gluon import aggregate, gl, jit
-from ..primitives.matmuls import ROWS, by_row, widened
+from ..primitives.matmuls import ROWS, by_row, widened, zeros
 from .state import Step, Warpgroup, Work, first_own_key
 
 
@@ -39,14 +41,34 @@ def _query_vector(wg: Warpgroup, step: Step, N: gl.constexpr, example: gl.tensor
 
 
 @jit
-def tile_of(wg: Warpgroup, work: Work, step: Step, dots: gl.tensor, FIRST: gl.constexpr) -> Tile:
+def start_words(wg: Warpgroup, work: Work, at: Head, first_query: gl.tensor, MASKED: gl.constexpr) -> gl.tuple:
+    """The loads for a mask's bits, which need no scores."""
+    started = ()
+    if MASKED and wg.site.has_words:
+        key = first_own_key(wg, work.item) + gl.arange(0, ROWS, gl.SliceLayout(1, zeros(ROWS).type.layout))
+        started = at, key, first_query, wg.site.word_loads(at, key, first_query, _transposed(wg.captured))
+    return started
+
+
+@jit
+def words_of(wg: Warpgroup, started: gl.tuple) -> gl.tuple:
+    return wg.site.words(*started, _transposed(wg.captured)) if len(started) else ()
+
+
+@jit
+def _transposed(captured: gl.tuple) -> gl.tuple:
+    return (captured[KV_LEN], captured[Q_LEN]) + captured[2:]
+
+
+@jit
+def tile_of(wg: Warpgroup, work: Work, step: Step, dots: gl.tensor, words: gl.tuple, FIRST: gl.constexpr) -> Tile:
     query_vectors = ()
     for n in gl.static_range(wg.site.query_vector_count):
         query_vectors += (_query_vector(wg, step, n, dots, FIRST),)
     query = step.first_query + FIRST + gl.arange(0, dots.shape[1], gl.SliceLayout(0, dots.type.layout))
     key = first_own_key(wg, work.item) + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
     key_vectors = [by_row(vector, dots) for vector in work.key_vectors]
-    inputs = ScoreInputs(dots, key_vectors=key_vectors, query_vectors=query_vectors)
+    inputs = ScoreInputs(dots, bits_of(dots, step.first_query + FIRST, words), key_vectors, query_vectors)
     return Tile(inputs, Indices(step.at, query[None, :], key[:, None]))
 
 
@@ -61,13 +83,14 @@ def _staged_tile(wg: Warpgroup, step: Step, dots: gl.tensor, FIRST: gl.constexpr
 
 
 @jit
-def _rare_origins(wg: Warpgroup, work: Work, indices: Indices) -> gl.tensor:
-    """Where only huge rows have an origin, it stays in global memory, and is read only if there are any."""
+def _from_origins(wg: Warpgroup, scores: gl.tensor, indices: Indices) -> gl.tensor:
+    """Where only huge rows have an origin, it stays in global memory."""
     last: gl.constexpr = fetched_words(wg.site)  # `grid.stats - 1`, which as a constant holds no register
+    scale: gl.constexpr = wg.site.masked_scale
     at, grid = indices.at, wg.grid
     owner = (at.batch * grid.heads + at.head) * grid.groups + at.group
-    pointers = wg.row_stats + ((owner * (last + 1) + last) * grid.padded_queries + indices.query)
-    return gl.load(pointers, work.item.has_huge_rows != 0, 0.0)
+    origin = gl.load(wg.row_stats + ((owner * (last + 1) + last) * grid.padded_queries + indices.query))
+    return gl.fma(scores, scale, -origin) * (1 / scale)
 
 
 @jit
@@ -79,15 +102,17 @@ def weights_of(
     inputs, indices = tile.inputs, tile.indices
     if wg.tiles.staged_stages and (MASKED or site.unmasked_reads_staged):
         staged = _staged_tile(wg, step, inputs.dots, FIRST)
-        inputs = ScoreInputs(inputs.dots, None, inputs.key_vectors, inputs.query_vectors, staged)
-    lse, origin = row_stat(wg, step, LSE_WORD, inputs.dots, FIRST), ()
+        inputs = ScoreInputs(inputs.dots, inputs.key_bits, inputs.key_vectors, inputs.query_vectors, staged)
+    scores, derivative = recompute_scores(inputs, indices, wg.captured, site, MASKED)
+    origin = None
     if site.fetches_origin:
         if MASKED or site.unmasked_scale is None:
             origin = row_stat(wg, step, fetched_words(site) - 1, inputs.dots, FIRST)
-    elif MASKED:
-        origin = _rare_origins(wg, work, indices)
-    stats = RowStats(delta=None, lse=lse, origin=origin)
-    return recompute_weights(inputs, stats, indices, wg.captured, site, wg.tiles.needs_bounds_check, MASKED)
+    elif MASKED and site.has_softmax:  # noqa: SIM102
+        if work.item.has_huge_rows != 0:
+            scores = _from_origins(wg, scores, indices)
+    stats = RowStats(delta=None, lse=row_stat(wg, step, LSE_WORD, inputs.dots, FIRST), origin=origin)
+    return weights_from(scores, derivative, stats, indices, wg.captured, site, wg.tiles.needs_bounds_check, MASKED)
 
 
 @jit

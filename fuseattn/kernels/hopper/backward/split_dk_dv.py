@@ -12,15 +12,17 @@ from ..primitives.gluon import await_matmuls, gl, jit
 from ..primitives.matmuls import ROWS, as_operand, widened
 from .d_q import place_of, send_d_q, start_d_q
 from .operands import await_step, k_and_v, q_and_d_out, start_adding, start_product
-from .scores import gradients_of, row_stat, tile_of, weights_of
-from .state import Counts, Progress, Step, Warpgroup, Work
+from .scores import gradients_of, row_stat, start_words, tile_of, weights_of, words_of
+from .state import Counts, Progress, Step, Warpgroup, Work, has_masked_steps, has_unmasked_steps
 
 
 @jit
-def _share_weights(wg: Warpgroup, work: Work, step: Step, dots: gl.tensor, MASKED: gl.constexpr) -> gl.tensor:
+def _share_weights(
+    wg: Warpgroup, work: Work, step: Step, dots: gl.tensor, words: gl.tuple, MASKED: gl.constexpr
+) -> gl.tensor:
     """Returns P after dropout, in 16 bits."""
     site: gl.constexpr = wg.site
-    tile = tile_of(wg, work, step, dots, 0)
+    tile = tile_of(wg, work, step, dots, words, 0)
     weights, derivative = weights_of(wg, work, step, tile, MASKED, 0)
     shared = weights
     if not site.has_softmax:
@@ -43,7 +45,7 @@ def _share_weights(wg: Warpgroup, work: Work, step: Step, dots: gl.tensor, MASKE
 @jit
 def _share_d_scores(wg: Warpgroup, work: Work, step: Step, d_weights: gl.tensor) -> gl.tensor:
     """Returns dS, in 16 bits."""
-    tile = tile_of(wg, work, step, d_weights, 0)
+    tile = tile_of(wg, work, step, d_weights, (), 0)
     delta = row_stat(wg, step, DELTA_WORD, d_weights, 0)
     buffer = wg.exchange.buffers.index(step.counts.queries & 1)
     wg.exchange.await_turn(step.counts.queries, 1)
@@ -57,13 +59,16 @@ def _share_d_scores(wg: Warpgroup, work: Work, step: Step, d_weights: gl.tensor)
 
 
 @jit
-def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, MASKED: gl.constexpr) -> Progress:
+def _take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, MASKED: gl.constexpr) -> Progress:
     count, last_place = progress.counts.queries, progress.last_place
     step = await_step(wg, work, number, progress.counts)
     q, d_out = q_and_d_out(wg, count, 0, ROWS)
     k, v = k_and_v(wg, work, count)
     if wg.number == 0:
-        weights = _share_weights(wg, work, step, await_matmuls(0, start_product(k, q)), MASKED)
+        started = start_words(wg, work, step.at, step.first_query, MASKED)
+        dots = start_product(k, q)
+        words = words_of(wg, started)
+        weights = _share_weights(wg, work, step, await_matmuls(0, dots), words, MASKED)
         left, right, total = weights, d_out, progress.d_v
     else:
         d_scores = _share_d_scores(wg, work, step, await_matmuls(0, start_product(v, d_out)))
@@ -80,3 +85,16 @@ def take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor, 
         last_place = place
     counts = Counts(count + 1, progress.counts.staged)
     return Progress(None, total, counts, last_place) if wg.number == 0 else Progress(total, None, counts, last_place)
+
+
+@jit
+def sweep(wg: Warpgroup, work: Work, progress: Progress) -> Progress:
+    """All of an item's steps."""
+    steps = work.item.steps
+    if wg.number == 0 and has_masked_steps(wg.site, wg.tiles):
+        for number in range(steps.first, steps.first_unmasked):
+            progress = _take_step(wg, work, progress, number, True)
+    if wg.number == 1 or has_unmasked_steps(wg.tiles):
+        for number in range(steps.first_unmasked if wg.number == 0 else steps.first, steps.end):
+            progress = _take_step(wg, work, progress, number, False)
+    return progress

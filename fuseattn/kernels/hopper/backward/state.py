@@ -7,9 +7,10 @@ from ...backward.walk import Steps, step_start
 from ...codegen.contract import Head
 from ...common.signature import ScheduleTable
 from ..primitives.channels import Channel, hand_over
-from ..primitives.gluon import aggregate, gl, jit, mbarrier
+from ..primitives.gluon import aggregate, constexpr_function, gl, jit, mbarrier
 from ..primitives.mailboxes import collect, post
 from ..primitives.matmuls import ROWS
+from ..primitives.order_plan import Ranking
 from .arguments import Order
 
 
@@ -31,6 +32,7 @@ class Loader:
     counters: gl.tensor
     grid: RowGrid
     order: Order
+    ranking: Ranking
     captured: gl.tuple
     schedule: ScheduleTable
     site: gl.constexpr
@@ -155,3 +157,14 @@ def locate_step(item: Item, number: gl.tensor, schedule: ScheduleTable, tiles: g
 def first_own_key(wg: Warpgroup, item: Item) -> gl.tensor:
     """A warpgroup has 64 keys. Where an item has no more than that, both have the same."""
     return item.first_key + wg.number * (wg.tiles.owned - ROWS)
+
+
+@constexpr_function
+def has_masked_steps(site: Any, tiles: Any) -> bool:
+    """Huge rows make every step one."""
+    return bool(tiles.masks or tiles.needs_bounds_check or site.unmasked_scale is not None)
+
+
+@constexpr_function
+def has_unmasked_steps(tiles: Any) -> bool:
+    return bool(tiles.scheduled or not tiles.masks)

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 
 class Order(NamedTuple):
-    """The order of the work items. An item is a tile of queries of one head of Q."""
+    """The work items. An item is a tile of queries of one head of Q, or of one for each warpgroup."""
 
     items: Any
+    batches: Any
     heads: Any  # of K and V
-    groups: Any  # heads of Q for each of those
-    query_tiles: Any
-    single_heads: Any  # heads of Q, over the whole batch, whose items come head by head
-    last_heads: Any  # the others, whose items are interleaved
+    groups: Any  # items for each of those and each tile
 
 
 class ScaleSizes(NamedTuple):
@@ -31,7 +29,7 @@ class ScaleSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiles:
-    rows: int  # queries in a work item: 64 for each warpgroup
+    rows: int  # queries in a work item: 64 for each warpgroup, or 64 in all if each takes a head of its own
     keys: int  # in a step
     needs_bounds_check: bool  # whether a tile can reach past the last key
     schedule_rows: int  # the tile of the schedule, or both zero without one

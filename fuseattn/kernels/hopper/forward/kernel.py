@@ -9,6 +9,7 @@ from ..primitives.channels import allocate_buffers, allocate_channel, present
 from ..primitives.gluon import constexpr_function, fence_async_shared, gl, jit
 from ..primitives.mailboxes import allocate_mailboxes
 from ..primitives.matmuls import ROWS
+from ..primitives.order_plan import Ranking
 from .arguments import Order, ScaleSizes
 from .compute import compute
 from .loader import load
@@ -67,6 +68,7 @@ def fuseattn_hopper_prefill(
     row_out: gl.tuple,
     claimed: gl.tensor,
     order: gl.tuple,
+    ranking: gl.tuple,
     captured: gl.tuple,
     schedule: gl.tuple,
     site: gl.constexpr,
@@ -86,7 +88,7 @@ def fuseattn_hopper_prefill(
     if tiles.fp8:
         scale_sizes = ScaleSizes(*scale_sizes)
         fp8 = Scaling(q_scales, k_scales, v_scales, scale_sizes, summing_matrix(tiles))
-    loader = Loader(channels, claimed, order, captured, schedule, site, tiles)
+    loader = Loader(channels, claimed, order, Ranking(*ranking), captured, schedule, site, tiles)
     first = Warpgroup(channels, outputs, fp8, captured, schedule, site, tiles, 0)
     second = Warpgroup(channels, outputs, fp8, captured, schedule, site, tiles, 1)
     registers: gl.constexpr = tiles.registers

@@ -9,6 +9,7 @@ from ..primitives.channels import Channel, hand_over, stage_of, staged_corner
 from ..primitives.gluon import barrier, gl, jit
 from ..primitives.mailboxes import mailbox, post
 from ..primitives.matmuls import ROWS
+from ..primitives.order import head_and_rank
 from .gather import KeyTile, gather, head_of_tile
 from .state import Item, Loader, first_unmasked_step, post_item
 
@@ -17,26 +18,27 @@ _CLAIM_AHEAD = gl.constexpr(4)  # steps: early enough to hide the latency, late 
 
 @jit
 def _item_at(loader: Loader, position: gl.tensor) -> Item:
-    """Head by head, so that programs share keys in the L2 cache, and the last queries first, which tend to see most.
-
-    The last heads go together, so that all their long items come before the short ones that level the load.
-    """
+    """The last queries rank first, since they tend to see most."""
     tiles: gl.constexpr = loader.tiles
-    items, heads, groups, query_tiles, single_heads, last_heads = loader.order
-    position = gl.minimum(position, items - 1)
-    first_owner = gl.minimum(position // query_tiles, single_heads)
-    within = position - first_owner * query_tiles
-    together = gl.where(first_owner == single_heads, last_heads, 1)
-    owner = first_owner + within % together
+    items, batches, heads, groups = loader.order
+    owner, rank = head_and_rank(gl.minimum(position, items - 1), loader.ranking)
     if tiles.batch_innermost:
-        batches = items // (heads * groups * query_tiles)
         at = Head(owner // groups % batches, owner // groups // batches, owner % groups)
     else:
         at = head_of(owner, heads, groups)
-    first = (query_tiles - 1 - within // together) * tiles.rows
+    at = Head(at.batch, at.head, at.group * (ROWS * tiles.warpgroups // tiles.rows))
+    first = (loader.ranking.tiles - 1 - rank) * tiles.rows
     last = gl.minimum(first + tiles.rows, loader.captured[Q_LEN]) - 1
     walk = plan_walk(at, first, last, loader.captured, loader.schedule, loader.site, tiles)
     return Item(at, first, walk, q_slot=None)
+
+
+@jit
+def _part_of(loader: Loader, item: Item, W: gl.constexpr) -> Item:
+    """A warpgroup's."""
+    is_by_head: gl.constexpr = loader.tiles.rows == ROWS
+    at = Head(item.at.batch, item.at.head, item.at.group + (W if is_by_head else 0))
+    return Item(at, item.first_query + (0 if is_by_head else W * ROWS), item.walk, q_slot=None)
 
 
 @jit
@@ -44,8 +46,10 @@ def _prefetch(loader: Loader, item: Item, function: gl.constexpr, FEATURES: gl.c
     """Warms the caches with what the warpgroups will load for an item's rows, 32 features at a time."""
     lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     runs: gl.constexpr = (FEATURES + 31) // 32
-    for first in range(0, loader.tiles.rows * runs, 32):
-        function(item.at, item.first_query + (first + lane) // runs, (first + lane) % runs * 32, loader.captured)
+    for w in gl.static_range(loader.tiles.warpgroups):
+        part = _part_of(loader, item, w)
+        for first in range(0, ROWS * runs, 32):
+            function(part.at, part.first_query + (first + lane) // runs, (first + lane) % runs * 32, loader.captured)
 
 
 @jit
@@ -53,14 +57,12 @@ def _send_item(loader: Loader, item: Item, item_count: gl.tensor) -> None:
     """Gives each warpgroup its part of the item, and its queries unless it computes them."""
     q = loader.channels.q
     for w in gl.static_range(loader.tiles.warpgroups):
-        slot = q.await_free(item_count, w)
-        box = mailbox(loader.channels.mailboxes, item_count, w)
-        first_query = item.first_query + w * ROWS
-        post_item(box, Item(item.at, first_query, item.walk, q_slot=None))
+        slot, part = q.await_free(item_count, w), _part_of(loader, item, w)
+        post_item(mailbox(loader.channels.mailboxes, item_count, w), part)
         if loader.site.q_piece:
             hand_over(q.filled.index(slot))
         else:
-            q.fetch(slot, item.at, first_query, 0)
+            q.fetch(slot, part.at, part.first_query, 0)
 
 
 @jit
@@ -94,9 +96,10 @@ def _send_key_vectors(loader: Loader, item: Item, first_key: gl.tensor, count: g
 @jit
 def _send_staged(loader: Loader, item: Item, first_key: gl.tensor, count: gl.tensor) -> None:
     staged = loader.channels.staged
-    corner = staged_corner(staged, item.at, loader.captured, loader.site)
     for w in gl.static_range(loader.tiles.warpgroups):
-        staged.fetch(staged.await_free(count, w), corner, item.first_query + w * ROWS, first_key)
+        part = _part_of(loader, item, w)
+        corner = staged_corner(staged, part.at, loader.captured, loader.site)
+        staged.fetch(staged.await_free(count, w), corner, part.first_query, first_key)
 
 
 @jit
@@ -123,10 +126,12 @@ def load(loader: Loader) -> None:
                 _send_tile(k, count, k_tile)
             else:
                 gather(loader, count, v_tile, k_tile)
-            if step == 0:
+            if tiles.q_stages > 1 and step == 0:
                 _send_item(loader, item, item_count)
             if tiles.loader == "tma" and count > 0:
                 _send_tile(v, count - 1, v_tile)
+            if tiles.q_stages == 1 and step == 0:  # only now, since this waits for the last item's steps
+                _send_item(loader, item, item_count)
             if tiles.staged_stages and (site.unmasked_reads_staged or masked):
                 _send_staged(loader, item, k_tile.first_key, staged_count)
                 staged_count += 1

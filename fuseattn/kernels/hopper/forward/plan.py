@@ -19,6 +19,7 @@ from ...common.site_plan import given_schedule, key_walk, site_arguments
 from ...common.tma_plan import fetchable
 from ...launch_plan import Constants, Descriptor, LaunchPlan, TensorRef
 from ...plan_builder import PlanBuilder
+from ..primitives.order_plan import Ranking, equal_items, unequal_items
 from ..primitives.tma_plan import (
     WARPGROUP_ROWS,
     batch_shares_a_matrix,
@@ -62,9 +63,10 @@ def launch_plan(config: HopperConfig, call: Call, gpu: Gpu) -> LaunchPlan:
 
 
 def attend(plan: PlanBuilder, config: HopperConfig, call: Call, operands: Operands, gpu: Gpu) -> None:
-    order = _order(call, ceil_div(call.q.shape[3], config.rows), gpu)
+    rows = WARPGROUP_ROWS if _shares_queries(config, call) else config.rows
+    order, ranking = _order(config, call, rows, gpu)
     programs = min(order.items, gpu.multiprocessors * config.resident)
-    tiles = _tiles(config, call, several_rounds=order.items > programs)
+    tiles = _tiles(config, call, rows, several_rounds=order.items > programs)
     site = site_arguments(plan, call, tiles.needs_bounds_check, operands.further_tensors)
     setting = replace(
         site.on_hopper(matrix_load(call.spec.score) if config.staged_stages else None),
@@ -89,6 +91,7 @@ def attend(plan: PlanBuilder, config: HopperConfig, call: Call, operands: Operan
         plan.operand("row_out"),
         counter,
         order,
+        ranking,
         site.captured,
         given_schedule(plan),
         site_source(call.spec, setting),
@@ -99,15 +102,16 @@ def attend(plan: PlanBuilder, config: HopperConfig, call: Call, operands: Operan
     )
 
 
-def _tiles(config: HopperConfig, call: Call, several_rounds: bool) -> Tiles:
-    mask, walk = find_mask(call.spec.score), key_walk(call, config.rows, config.keys)
+def _tiles(config: HopperConfig, call: Call, rows: int, several_rounds: bool) -> Tiles:
+    mask, walk = find_mask(call.spec.score), key_walk(call, rows, config.keys)
     masked, (full_start, full_stop) = mask.full is not TRUE, key_ranges(mask).full
     any_full = call.schedule is not None or full_start is not full_stop
     # Masked tiles are worth a lazy softmax where they may be many. But a row's first visible key takes the slow path,
     # unless it lies in the first tile, as a square tile's diagonal does.
     if "query" in mask.keep.reads:
         loads = find(mask.keep, lambda expr: expr.op == "load")
-        lazy_masked = config.rows <= config.keys and any("query" in load.reads for load in loads)
+        are_many = call.schedule is not None or any("query" in load.reads for load in loads)
+        lazy_masked = rows <= config.keys and are_many
     else:
         lazy_masked = not any_full
     registers = config.registers(call.v.shape[4], holds_more=lazy_masked and bool(key_vectors(call.spec.score)))
@@ -135,10 +139,22 @@ def _tiles(config: HopperConfig, call: Call, several_rounds: bool) -> Tiles:
     )
 
 
-def _order(call: Call, query_tiles: int, gpu: Gpu) -> Order:
-    """Where tiles of queries differ in their work, as many last heads as the L2 cache holds are interleaved."""
-    batch, heads, groups = call.q.shape[:3]
-    all_heads = batch * heads * groups
-    cached = max(1, gpu.l2_bytes * 2 // 5 // (2 * call.k.shape[3] * (call.k.shape[4] + call.v.shape[4])))
-    last = min(all_heads, cached * groups) if "query" in find_mask(call.spec.score).keep.reads else 1
-    return Order(all_heads * query_tiles, heads, groups, query_tiles, single_heads=all_heads - last, last_heads=last)
+def _shares_queries(config: HopperConfig, call: Call) -> bool:
+    """Whether the warpgroups take the same queries of different heads, so that fewer keys lie under a mask's edges."""
+    mask = find_mask(call.spec.score)
+    if call.schedule or config.keys >= config.rows or call.q.shape[2] % config.warpgroups:
+        return False
+    shared = *mask.roots, *key_vectors(*filter(None, (call.spec.score, call.spec.dropout_mask)))
+    return "query" in mask.keep.reads and not any("group" in expr.reads for expr in shared)
+
+
+def _order(config: HopperConfig, call: Call, rows: int, gpu: Gpu) -> tuple[Order, Ranking]:
+    batch, heads, groups, queries, _ = call.q.shape
+    groups, tiles = groups * rows // config.rows, ceil_div(queries, rows)
+    order = Order(batch * heads * groups * tiles, batch, heads, groups)
+    if "query" not in find_mask(call.spec.score).keep.reads:
+        return order, equal_items(batch * heads * groups, tiles)
+    cached = groups * max(1, gpu.l2_bytes * 2 // 5 // (2 * call.k.shape[3] * (call.k.shape[4] + call.v.shape[4])))
+    # Two rounds level a causal mask. But under documents, even the first queries may make a head's longest items.
+    defers = call.schedule is not None or cached * tiles < 2 * gpu.multiprocessors * config.resident
+    return order, unequal_items(batch * heads * groups, tiles, cached, defers)

@@ -1,12 +1,12 @@
 """A warpgroup's tile of scores: S = score(Q K^T), with whatever else the site's functions read."""
 
-from ...codegen import key_bits
-from ...codegen.contract import KeyBits, ScoreInputs
+from ...codegen.contract import ScoreInputs
 from ...codegen.helpers import select
 from ...common.walk import key_start
+from ..primitives.bits import bits_of
 from ..primitives.channels import stage_of
-from ..primitives.gluon import await_matmuls, constexpr_function, gl, jit, warpgroup_mma
-from ..primitives.matmuls import ROWS, by_row, opaque_to_compiler, widened, zeros
+from ..primitives.gluon import await_matmuls, gl, jit, warpgroup_mma
+from ..primitives.matmuls import ROWS, opaque_to_compiler, widened, zeros
 from .state import Counts, Item, Warpgroup
 
 
@@ -22,40 +22,32 @@ def start_dots(wg: Warpgroup, item: Item, count: gl.tensor) -> gl.base_value:
 
 
 @jit
-def words_of(wg: Warpgroup, item: Item, step: gl.tensor, MASKED: gl.constexpr) -> gl.tuple:
-    """The bits of a mask that loads. They need no scores, so the loads can pass while a matmul runs."""
-    words = ()
+def start_words(wg: Warpgroup, item: Item, step: gl.tensor, MASKED: gl.constexpr) -> gl.tuple:
+    """The loads of a mask that loads. They need no scores, so they can pass while the matmuls start."""
+    started = ()
     if MASKED and wg.site.has_words:
         query = item.first_query + gl.arange(0, ROWS, gl.SliceLayout(1, zeros(wg.tiles.keys).type.layout))
-        words = wg.site.words(item.at, query, key_start(step, item.walk, wg.schedule, wg.tiles), wg.captured)
-    return words
+        first_key = key_start(step, item.walk, wg.schedule, wg.tiles)
+        started = query, first_key, wg.site.word_loads(item.at, query, first_key, wg.captured)
+    return started
+
+
+@jit
+def words_of(wg: Warpgroup, item: Item, started: gl.tuple) -> gl.tuple:
+    """That mask's bits."""
+    return wg.site.words(item.at, *started, wg.captured) if len(started) else ()
 
 
 @jit
 def first_dots(wg: Warpgroup, item: Item, count: gl.tensor) -> gl.tuple:
     """Q K^T for an empty pipeline, where no other matmul can run beside it, and the mask's words."""
-    words = words_of(wg, item, gl.to_tensor(0), wg.tiles.any_masked)
+    started = start_words(wg, item, gl.to_tensor(0), wg.tiles.any_masked)
     wg.channels.k.await_filled(count)
-    dots = await_matmuls(0, start_dots(wg, item, opaque_to_compiler(count, count)))
+    dots = start_dots(wg, item, opaque_to_compiler(count, count))
+    words = words_of(wg, item, started)
+    dots = await_matmuls(0, dots)
     wg.channels.k.release(count)
     return dots, words
-
-
-@constexpr_function
-def _bit_code(count: int) -> str:
-    """Gives a thread's nth key the nth bit, as a constant that ptxas can see."""
-    return "".join(f"mov.b32 ${n}, {1 << n};" for n in range(count))
-
-
-@constexpr_function
-def _bit_constraints(count: int) -> str:
-    return ",".join(["=r"] * count + ["r"] * count)
-
-
-@jit
-def _bits_of(column: gl.tensor) -> gl.tensor:
-    each: gl.constexpr = column.shape[0] // 4
-    return gl.inline_asm_elementwise(_bit_code(each), _bit_constraints(each), [column], gl.int32, True, each)[None, :]
 
 
 @jit
@@ -73,7 +65,7 @@ def scores_of(
     query = item.first_query + gl.arange(0, ROWS, gl.SliceLayout(1, dots.type.layout))
     first_key = key_start(step, item.walk, wg.schedule, wg.tiles)
     column = gl.arange(0, wg.tiles.keys, gl.SliceLayout(0, dots.type.layout))
-    bits = KeyBits(key_bits.own_first_key(first_key), _bits_of(column), [by_row(word, dots) for word in words])
+    bits = bits_of(dots, first_key, words)
     vectors = key_vectors_of(wg, counts.kv, column) if MASKED or site.unmasked_reads_vectors else ()
     staged = ()
     if wg.tiles.staged_stages and (MASKED or site.unmasked_reads_staged):

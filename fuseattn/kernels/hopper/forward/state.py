@@ -8,6 +8,7 @@ from ...common.walk import ListedWalk, RangeWalk
 from ..primitives.channels import Channel
 from ..primitives.gluon import aggregate, gl, jit
 from ..primitives.mailboxes import collect, post
+from ..primitives.order_plan import Ranking
 from .arguments import Order
 
 
@@ -29,6 +30,7 @@ class Loader:
     channels: Channels
     claimed: gl.tensor  # points to the number of items claimed so far, if `tiles.claim_work`
     order: Order
+    ranking: Ranking
     captured: gl.tuple
     schedule: ScheduleTable
     site: gl.constexpr

@@ -13,14 +13,10 @@ from ...common.softmax import Softmax, weigh, weights_below, with_weighted
 from ..primitives.channels import Channel
 from ..primitives.gluon import await_matmuls, gl, jit, warpgroup_mma
 from ..primitives.matmuls import as_operand, by_row, opaque_to_compiler, pack, unpack, zeros
-from ..primitives.softmax import any_above, decayed, lowest_maxima, rescaled, thread_sums
+from ..primitives.softmax import are_too_large, decayed, lowest_maxima, rescaled, thread_sums
 from .pingpong import await_pingpong_barrier, signal_pingpong_barrier
-from .scores import after_dropout, first_dots, release_staged, scores_of, start_dots, words_of
+from .scores import after_dropout, first_dots, release_staged, scores_of, start_dots, start_words, words_of
 from .state import Counts, Item, Warpgroup, next_tile
-
-# A lazy weight may grow nearly to the limit of its type. But in training, a key that dominates its row must weigh
-# exactly one: the backward pass would magnify the rounding of any other number.
-_DOMINANT = gl.constexpr(128.0)
 
 
 class Pipeline(NamedTuple):
@@ -61,6 +57,7 @@ def _multiply(wg: Warpgroup, item: Item, pipeline: Pipeline, step: gl.tensor, MA
     """
     k, v, count, weighted = wg.channels.k, wg.channels.v, pipeline.counts.kv, pipeline.softmax.weighted
     weights = unpack(pipeline.packed, v.dtype)
+    started = start_words(wg, item, step, MASKED)
     k.await_filled(count + 1)
     await_pingpong_barrier(wg)
     if wg.tiles.overlap == "none":  # the dot products can then take the weights' registers
@@ -70,7 +67,7 @@ def _multiply(wg: Warpgroup, item: Item, pipeline: Pipeline, step: gl.tensor, MA
         dots = start_dots(wg, item, count + 1)
         weighted = _start_values(v, weights, weighted, count)
     signal_pingpong_barrier(wg)
-    words = words_of(wg, item, step, MASKED)
+    words = words_of(wg, item, started)
     if wg.tiles.overlap == "softmax":
         dots = await_matmuls(len(weighted), dots)
     else:
@@ -133,7 +130,7 @@ def _lazy_step(wg: Warpgroup, item: Item, pipeline: Pipeline, step: gl.tensor, M
     scores = scores_of(wg, item, dots, words, step, counts, MASKED)
     weights = weights_below(scores, state.row_max, site, MASKED)
     packed, sums = pack(weights, v.dtype), thread_sums(weights)
-    overflows = any_above(sums, _DOMINANT if site.trains else 2.0**14 if v.dtype == gl.float16 else 2.0**48)
+    overflows = are_too_large(sums, site, v.dtype)
     if wg.tiles.overlap == "softmax":
         packed, values = await_values(v, count, packed, values)
         # A real copy. Else ptxas would pack into the registers that the matmul was reading, and serialise them all.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...common.softmax import LOWEST, Softmax, decay_between
 from ..forward.items import mailbox_of, store_item, take_item
 from ..forward.pingpong import await_pingpong_barrier, end_pingpong, signal_pingpong_barrier, start_pingpong
-from ..forward.scores import first_dots, key_vectors_of, release_staged, scores_of, start_dots, words_of
+from ..forward.scores import first_dots, key_vectors_of, release_staged, scores_of, start_dots, start_words, words_of
 from ..forward.state import Counts, Item, Warpgroup, first_unmasked_step, next_tile
 from ..forward.steps import await_values
 from ..primitives.gluon import await_matmuls, gl, jit, tma, warpgroup_mma
@@ -137,12 +137,13 @@ def _step(
 ) -> _Pipeline:
     k_scale, v_scale = tile_scales(wg, item, step)
     previous, counts = pipeline.counts.kv, next_tile(pipeline.counts)
+    started = start_words(wg, item, step, MASKED)
     wg.channels.k.await_filled(counts.kv)
     await_pingpong_barrier(wg)
     dots = start_dots(wg, item, counts.kv)
     products = _start_values(wg, pipeline.weights, previous)
     signal_pingpong_barrier(wg)
-    words = words_of(wg, item, step, MASKED)
+    words = words_of(wg, item, started)
     dots = await_matmuls(len(products), dots)
     wg.channels.k.release(counts.kv)
     bits, tile_max = _weight_bits(wg, item, dots, words, q_scales * k_scale, step, counts, MASKED)

@@ -14,7 +14,8 @@ from ...common.walk import key_start
 from ...portable.decode.stream_k import Segment, packed_rows
 from ..primitives.channels import Channel
 from ..primitives.gluon import await_matmuls, constexpr_function, gl, jit, warpgroup_mma
-from ..primitives.matmuls import ROWS, as_operand, by_row, opaque_to_compiler, zeros
+from ..primitives.matmuls import ROWS, as_operand, by_row, opaque_to_compiler, pack, unpack, zeros
+from ..primitives.softmax import any_above, are_too_large, lowest_maxima, row_totals, thread_sums
 from .queries import load_queries
 from .results import store_half
 from .state import DECAY, ROW_MAX, ROW_SUM, Counts, Program
@@ -49,6 +50,29 @@ def _add_dots(
 
 
 @jit
+def _rescaled(state: Softmax, decay: gl.tensor, row_max: gl.tensor) -> Softmax:
+    return Softmax(
+        state.weighted * by_row(decay, state.weighted), row_max, state.row_sum * by_row(decay, state.row_sum)
+    )
+
+
+@jit
+def _with_sums(state: Softmax, sums: gl.tensor) -> Softmax:
+    return Softmax(state.weighted, state.row_max, state.row_sum + sums)
+
+
+@jit
+def _lazy_softmax(scores: gl.tensor, state: Softmax, site: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
+    """As in the prefill kernel. Returns P in 16 bits, the decay, and the state but for this tile's values."""
+    weights, decay = softmax.weights_below(scores, state.row_max, site, True), gl.full_like(state.row_max, 1.0)
+    packed, sums = pack(weights, dtype), thread_sums(weights)
+    if are_too_large(sums, site, dtype):
+        exact, decay, row_max = softmax.weigh(scores, state.row_max, site, True)
+        packed, sums, state = pack(exact, dtype), thread_sums(exact), _rescaled(state, decay, row_max)
+    return unpack(packed, dtype), decay, _with_sums(state, sums)
+
+
+@jit
 def _weigh(
     program: Program, segment: Segment, earlier: Counts, step: gl.tensor, dots: gl.tensor, state: Softmax
 ) -> gl.tuple:
@@ -66,13 +90,17 @@ def _weigh(
         scores = site.masked(ScoreInputs(dots), at, query, key, captured).to(gl.float32)
     else:
         scores = site.unmasked(ScoreInputs(dots), at, query, key, captured).to(gl.float32)
-    weights, decay, state = softmax.step(state, scores, site, True)
-    if site.has_dropout:
-        weights = select(site.dropout_mask(None, at, query, key, captured), weights, 0.0)
     (left,) = cache.left.tiles(cache.left.slot(count))
-    weights = weights.to(left.dtype)
+    if tiles.lazy:
+        weights, decay, state = _lazy_softmax(scores, state, site, left.dtype)
+    else:
+        weights, decay, row_max = softmax.weigh(scores, state.row_max, site, True)
+        state = _with_sums(_rescaled(state, decay, row_max), thread_sums(weights))
+        if site.has_dropout:
+            weights = select(site.dropout_mask(None, at, query, key, captured), weights, 0.0)
+        weights = weights.to(left.dtype)
     operand = as_operand(weights, state.weighted)
-    pending = warpgroup_mma(operand, left, state.weighted * by_row(decay, state.weighted), is_async=True)
+    pending = warpgroup_mma(operand, left, state.weighted, is_async=True)
     exchange.await_free(earlier.messages + step - segment.first_step)
     exchange.weights.store(weights)
     exchange.rows.index(DECAY).store(decay)
@@ -85,8 +113,7 @@ def lead(program: Program, segment: Segment, earlier: Counts) -> None:
     queries, cache, exchange = program.queries, program.cache, program.exchange
     exchange.await_free(earlier.messages)  # until then, the follower stores its results through the queries' buffer
     load_queries(program, segment)
-    rows: gl.constexpr = gl.SliceLayout(1, zeros(tiles.keys).type.layout)
-    state = softmax.start(_no_sums(tiles), gl.zeros([ROWS], gl.float32, rows))
+    state = Softmax(_no_sums(tiles), lowest_maxima(tiles.keys), thread_sums(zeros(tiles.keys)))
     steps = segment.end_step - segment.first_step
     if steps > 0:
         first = _add_dots(zeros(tiles.keys), queries.k, cache.k, earlier.tiles, FIRST=True)
@@ -110,6 +137,7 @@ def lead(program: Program, segment: Segment, earlier: Counts) -> None:
         total, _ = await_matmuls(0, last.weighted, last_operand)
         state = softmax.with_weighted(last, total)
         cache.left.release(earlier.tiles + steps - 1)
+    state = row_totals(state)
     exchange.await_free(earlier.messages + steps)
     exchange.rows.index(ROW_MAX).store(state.row_max)
     exchange.rows.index(ROW_SUM).store(state.row_sum)
@@ -127,7 +155,9 @@ def follow(program: Program, segment: Segment, earlier: Counts) -> None:
         count = earlier.tiles + step
         (right,) = channel.tiles(channel.await_filled(count))
         exchange.await_filled(earlier.messages + step)
-        weighted *= exchange.rows.index(DECAY).load(rows)[:, None]
+        decay = exchange.rows.index(DECAY).load(rows)
+        if any_above(1.0 - decay, 0.0):
+            weighted *= decay[:, None]
         weighted = await_matmuls(0, warpgroup_mma(exchange.weights, right, weighted, is_async=True))
         channel.release(count)
         exchange.release()

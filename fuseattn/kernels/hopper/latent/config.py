@@ -10,7 +10,7 @@ from ....cost.limits import RESERVED_BYTES
 from ....cost.problem import Problem, power_of_two
 from ...portable.decode.config import DecodeConfig
 
-_ATTAINED_FLOPS = {"tma": 0.72, "copy": 0.61, "widen": 0.45}  # by the loader of V
+_ATTAINED_FLOPS = {"tma": 0.74, "copy": 0.65, "widen": 0.47}  # by the loader of V
 
 
 def latent_widths(key_size: int, value_size: int) -> tuple[int, int]:

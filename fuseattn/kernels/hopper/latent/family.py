@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ....cost.gpus import Gpu
 from ....cost.problem import Problem, RowWork
@@ -26,9 +27,12 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[LatentConfig]:
     if not (problem.latent and takes_hopper(problem, gpu) and on_keys and on_values):
         return
     packed = problem.group if problem.packable else 1
-    configs = (LatentConfig(64, 64, 8, stages, packed, key_loader=on_keys, value_loader=on_values) for stages in (4, 2))
-    if config := next((config for config in configs if config.fits(problem, gpu)), None):
-        yield from with_splits(config, problem, gpu, resident=1)
+    config = LatentConfig(
+        64, 64, 8, 4, packed, key_loader=on_keys, value_loader=on_values, lazy=not problem.exact_softmax
+    )
+    configs = config, replace(config, stages=2)
+    if fitting := next((config for config in configs if config.fits(problem, gpu)), None):
+        yield from with_splits(fitting, problem, gpu, resident=1)
 
 
 LATENT: Family[LatentConfig] = Family("latent", "decode", candidates, estimate, launch_plan)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ...codegen import helpers
 from ...common.coordinates import KV_LEN, kv_head
 from ...common.walk import key_start
 from ...portable.decode.stream_k import Segment
@@ -47,23 +46,45 @@ def keys_from(first_key: gl.tensor, tiles: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def prefetch(addresses: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr) -> None:
-    """These features of each row, into the L2 cache."""
+def prefetch(
+    addresses: gl.tensor, segment: Segment, tiles: gl.constexpr, FIRST: gl.constexpr, END: gl.constexpr
+) -> None:
+    """These features of each row, into the L2 cache. Each request delays the copies, so none is made twice."""
     line: gl.constexpr = _LINE_BITS // addresses.dtype.element_ty.primitive_bitwidth
     thread = gl.arange(0, 2, gl.SliceLayout(0, _BY_KEY))[None, :]
+    place = gl.arange(0, tiles.keys, gl.SliceLayout(1, _BY_KEY))[:, None]
+    is_own = (place + segment.first_row // tiles.rows) & 1 == 0 if tiles.shares_prefetches else place >= 0
     for first in gl.static_range(FIRST, END, 2 * line):
-        helpers.prefetch(addresses + (first + thread * (line if first + line < END else 0)), 2)
+        pointers = addresses + (first + thread * (line if first + line < END else 0))
+        wanted = is_own & ((thread == 0) | (first + line < END))
+        gl.inline_asm_elementwise(
+            "@$2 prefetch.global.L2 [$1]; // $0", "=r,l,b", [pointers, wanted], gl.int32, False, 1
+        )
+
+
+@jit
+def _keys_of(program: Program, segment: Segment, step: gl.tensor) -> gl.tuple:
+    """The first, and a column of all. Steps and keys past the end repeat the last one."""
+    tiles: gl.constexpr = program.tiles
+    first_key = key_start(gl.minimum(step, segment.end_step - 1), segment.walk, program.batch.schedule, tiles)
+    key = keys_from(first_key, tiles)
+    return first_key, gl.minimum(key, program.batch.captured[KV_LEN] - 1) if tiles.needs_bounds_check else key
+
+
+@jit
+def _prefetch_lookups(program: Program, segment: Segment, step: gl.tensor, part: Part) -> None:
+    """Else the rows of a sparse cache would wait for HBM twice, first for their slots."""
+    if part.loader != "tma":
+        site: gl.constexpr = program.site
+        prefetch_lookups: gl.constexpr = site.prefetch_v_lookups if part.is_values else site.prefetch_k_lookups
+        prefetch_lookups(kv_head(segment.at), _keys_of(program, segment, step)[1], program.batch.captured)
 
 
 @jit
 def _find_rows(program: Program, segment: Segment, step: gl.tensor, part: Part) -> Rows:
-    """Steps and keys past the end repeat the last one."""
     site: gl.constexpr = program.site
-    tiles: gl.constexpr = program.tiles
     at, captured = kv_head(segment.at), program.batch.captured
-    first_key = key_start(gl.minimum(step, segment.end_step - 1), segment.walk, program.batch.schedule, tiles)
-    key = keys_from(first_key, tiles)
-    key = gl.minimum(key, captured[KV_LEN] - 1) if tiles.needs_bounds_check else key
+    first_key, key = _keys_of(program, segment, step)
     if part.loader == "tma":
         rows = Rows(first_key, key, (key,))
     else:
@@ -137,16 +158,18 @@ def _parts(program: Program, W: gl.constexpr) -> gl.tuple:
 def gather(program: Program, segment: Segment, earlier: Counts, W: gl.constexpr) -> None:
     parts = _parts(program, W)
     if segment.first_step < segment.end_step:
+        _prefetch_lookups(program, segment, segment.first_step + 1, parts[-1])
         rows = [_find_rows(program, segment, segment.first_step, part) for part in parts]
         for step in range(segment.first_step, segment.end_step):
             count = earlier.tiles + step - segment.first_step
+            _prefetch_lookups(program, segment, step + 2, parts[-1])
             panels = ()
             for n in gl.static_range(len(parts)):
                 panels += (_start_fetching(parts[n], segment, rows[n], count),)
             following = [_find_rows(program, segment, step + 1, part) for part in parts]
             for n in gl.static_range(len(parts)):
                 if parts[n].loader != "tma":
-                    prefetch(following[n].addresses, parts[n].first, parts[n].end)
+                    prefetch(following[n].addresses, segment, program.tiles, parts[n].first, parts[n].end)
             for n in gl.static_range(len(parts)):
                 _finish_fetching(parts[n], rows[n], panels[n], count)
             rows = following

@@ -19,5 +19,5 @@ def load(program: Program, segment: Segment, earlier: Counts) -> None:
         cache.left.fetch(cache.left.await_free(count), at, first_key, 0)
         # The right half has room too late to wait for HBM.
         key = gl.minimum(keys_from(first_key, tiles), program.batch.captured[KV_LEN] - 1)
-        prefetch(rows_of(program.v, at, key, key * 0), tiles.value_width // 2, tiles.value_size)
+        prefetch(rows_of(program.v, at, key, key * 0), segment, tiles, tiles.value_width // 2, tiles.value_size)
         cache.right.fetch(cache.right.await_free(count), at, first_key, tiles.value_width // 2)

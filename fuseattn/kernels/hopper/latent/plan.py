@@ -24,6 +24,7 @@ def launch_plan(config: LatentConfig, call: Call, gpu: Gpu) -> LaunchPlan:
         key_loader=config.key_loader,
         value_loader=config.value_loader,
         gathers=config.gathers,
+        shares_prefetches=config.packed % (2 * config.rows) == 0 and not config.widens,
         aligned_queries=readable_by_tma(call.q) and call.k.shape[4] % 8 == call.v.shape[4] % 8 == 0,
         aligned_result=readable_by_tma(call.out) and call.out.shape[4] % 8 == 0,
         registers=(config.registers.follower, *config.registers.loaders),

@@ -113,10 +113,10 @@ class Channel:
             tma.async_copy_global_to_shared(self.sources[n], corner, filled, self.buffers[n].index(slot))
 
     @jit
-    def await_filled(self, count: gl.tensor, W: gl.constexpr = 0) -> gl.tensor:
+    def await_filled(self, count: gl.tensor, W: gl.constexpr = 0, pred: gl.tensor = True) -> gl.tensor:
         """Returns the slot."""
         slot = self.slot(count, W)
-        mbarrier.wait(self.filled.index(slot), self.phase(count))
+        mbarrier.wait(self.filled.index(slot), self.phase(count), pred)
         return slot
 
     @jit
@@ -126,12 +126,12 @@ class Channel:
         return tile.load(example.type.layout if len(tile.shape) == 2 else gl.SliceLayout(0, example.type.layout))
 
     @jit
-    def release_slot(self, slot: gl.tensor) -> None:
+    def release_slot(self, slot: gl.tensor, pred: gl.tensor = True) -> None:
         """The one way to free a slot. A matmul that has ended needs no fence, which would cost 1 to 2%."""
         if self.only_matmuls:
-            mbarrier.arrive(self.free.index(slot))
+            mbarrier.arrive(self.free.index(slot), pred=pred)
         else:
-            hand_over(self.free.index(slot))
+            hand_over(self.free.index(slot), pred)
 
     @jit
     def release(self, count: gl.tensor, W: gl.constexpr = 0) -> None:

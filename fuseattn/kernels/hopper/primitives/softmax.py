@@ -8,6 +8,10 @@ from ...common.softmax import LOWEST, Softmax
 from .gluon import gl, jit
 from .matmuls import ROWS, by_row, zeros
 
+# A lazy weight may grow nearly to the limit of its type. But in training, a key that dominates its row must weigh
+# exactly one: the backward pass would magnify the rounding of any other number.
+_DOMINANT = gl.constexpr(128.0)
+
 
 @jit
 def lowest_maxima(KEYS: gl.constexpr) -> gl.tensor:
@@ -50,3 +54,9 @@ def any_above(rows: gl.tensor, LIMIT: gl.constexpr) -> gl.tensor:
     )
     gl.inline_asm_elementwise(compare, "=r,=r,f,f", [rows], gl.int32, False, 2)
     return gl.inline_asm_elementwise("vote.sync.any.pred $0, over, 0xffffffff; }", "=b", [], gl.int1, False, 1)
+
+
+@jit
+def are_too_large(sums: gl.tensor, site: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    """Whether this warp must find its rows' maxima anew, given the `thread_sums` of weights under the old ones."""
+    return any_above(sums, _DOMINANT if site.trains else 2.0**14 if dtype == gl.float16 else 2.0**48)
