@@ -73,7 +73,7 @@ def widened(tensor):
     return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
 
 
-def measure(work, names):
+def measure(work, names, sustained=False):
     torch.compiler.reset()
     set_deterministic(False)
     sets, upstream = work.input_sets(), upstream_for(work)
@@ -96,22 +96,24 @@ def measure(work, names):
         except Exception:
             if name == "fuseattn":
                 traceback.print_exc()
-    return timing.race(graphs, len(sets))
+    return timing.race(graphs, len(sets), **({"turn": 500_000, "rounds": 3} if sustained else {}))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--deterministic", action="store_true", help="under torch.use_deterministic_algorithms")
+    parser.add_argument("--sustained", action="store_true", help="in turns of half a second, at the power limit")
     args, works = timing.parse(parser, WORKLOADS)
     names, path, failed = args.contenders, args.results / "attention.json", []
     if args.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         works, path = [replace(work, deterministic=True) for work in works], path.with_stem("deterministic")
+    path = path.with_stem(f"{path.stem}_sustained") if args.sustained else path
     timing.compile_ahead(args.jobs, run_once, [(work, name) for name in COMPILED if name in names for work in works])
     timing.print_heading("microseconds a call", ["Workload", *names, "Best peer / fuseattn"])
     for work in works:
-        times = measure(work, names)
+        times = measure(work, names, args.sustained)
         peers = [time for name, time in times.items() if name != "fuseattn"]
         ratio = f"{min(peers) / times['fuseattn']:.2f}" if peers and "fuseattn" in times else "n/a"
         timing.print_row(work.name, *(f"{times[n]:.1f}" if n in times else "n/a" for n in names), ratio)

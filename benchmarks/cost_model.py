@@ -84,7 +84,7 @@ def counted_bytes(works):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--under-ncu", action="store_true", help=argparse.SUPPRESS)
-    args, works = timing.parse(parser, [work for work in WORKLOADS if work.group != "untuned" and not work.trains])
+    args, works = timing.parse(parser, [work for work in WORKLOADS if "untuned" not in work.group and not work.trains])
     if args.under_ncu:
         return run_under_ncu(works)
     timing.compile_ahead(args.jobs, graphs_of, [(work,) for work in works])

@@ -15,6 +15,7 @@ def _found(name):
 
 
 INSTALLED = tuple(filter(_found, _MODULES))
+_BIASED = "alibi", "bias", "evoformer"
 
 
 def _options(work, extras):
@@ -22,7 +23,7 @@ def _options(work, extras):
         "dense": {},
         "causal": {"causal": True},
         "softcap": {"causal": True, "softcap": 50.0},
-        "window": {"causal": True, "window_size": (1023, 0)},
+        "window": {"causal": True, "window_size": (work.window - 1, 0)},
         "local": {"window_size": (64, 64)},
         "sinks": {"causal": True, "window_size": (127, 0), "learnable_sink": extras.get("sink")},
         "documents": {"causal": True},
@@ -32,7 +33,9 @@ def _options(work, extras):
 
 
 def flash(name, work, extras):
-    module, options, is_third = importlib.import_module(_found(name)), _options(work, extras), name.endswith("3")
+    module, is_third = importlib.import_module(_found(name)), name.endswith("3")
+    takes_score_mod = work.form in _BIASED and not (is_third or work.trains)  # it gives a bias no gradient
+    options = (importlib.import_module("flash_biases").options if takes_score_mod else _options)(work, extras)
     if work.dropout:
         raise NotImplementedError("neither has dropout")
     if work.n_q <= 32 and is_third:
@@ -42,7 +45,7 @@ def flash(name, work, extras):
         starts, longest = F.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max())
         options |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": longest, "max_seqlen_k": longest}
 
-    def call(q, k, v, _):
+    def call(q, k, v, extras):
         operands = [x.transpose(1, 2) for x in (q, k, v)]
         if work.form == "documents":
             out = module.flash_attn_varlen_func(*(x.flatten(0, 1) for x in operands), **options)
@@ -54,6 +57,7 @@ def flash(name, work, extras):
         else:
             out = module.flash_attn_varlen_func(*operands, **options)
         out = out[0] if isinstance(out, tuple) else out
-        return out.view(work.batch, work.n_q, work.heads, -1).transpose(1, 2)
+        out = out.view(work.batch, work.n_q, work.heads, -1).transpose(1, 2)
+        return out * extras["gate"].sigmoid() if "gate" in extras else out
 
     return call

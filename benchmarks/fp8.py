@@ -3,6 +3,7 @@
 import argparse
 import functools
 
+import flash
 import timing
 import torch
 from attention import contender
@@ -15,6 +16,7 @@ ROWS = [
     Workload("causal-d128-1k", "fp8", 16, 16, 16, 1024, 1024, 128, "causal"),
 ]
 NAMES = ("cuDNN", "fuseattn", "fuseattn, FP8")
+FLASH = "FlashAttention-3"
 E4M3 = torch.float8_e4m3fn
 
 
@@ -36,7 +38,13 @@ def times_of(work):
     expected, *others = (call(*sets[0]).float() for call in calls.values())
     if not all((other - expected).norm() / expected.norm() < 0.08 for other in others):
         raise ValueError(f"fuseattn is wrong on {work.name}")
-    return timing.race({name: timing.captured(call, sets) for name, call in calls.items()}, len(sets))
+    graphs = {name: timing.captured(call, sets) for name, call in calls.items()}
+    if FLASH in flash.INSTALLED:  # on operands that are quantised outside the timed call
+        call, narrow = flash.flash(FLASH, work, {}), [(*(x.to(E4M3) for x in inputs[:3]), {}) for inputs in sets]
+        if not (call(*narrow[0]).float() - expected).norm() / expected.norm() < 0.08:
+            raise ValueError(f"{FLASH} is wrong on {work.name}")
+        graphs[f"{FLASH}, FP8"] = timing.captured(call, narrow)
+    return timing.race(graphs, len(sets))
 
 
 def plain(q, k, v):
@@ -95,10 +103,12 @@ def errors_of(make):
 def main():
     args, works = timing.parse(argparse.ArgumentParser(description=__doc__), ROWS)
     timing.compile_ahead(args.jobs, run_once, [(work, name) for name in NAMES[1:] for work in works])
-    timing.print_heading("microseconds a call", ["Workload", *NAMES, "cuDNN / FP8"])
+    peers = [f"{FLASH}, FP8"] * (FLASH in flash.INSTALLED)
+    timing.print_heading("microseconds a call", ["Workload", *NAMES, *peers, "Best peer / FP8"])
     for work in works:
         times = {name: round(time, 1) for name, time in times_of(work).items()}
-        timing.print_row(work.name, *map(str, times.values()), f"{times['cuDNN'] / times['fuseattn, FP8']:.2f}")
+        best = min(times[name] for name in ("cuDNN", *peers))
+        timing.print_row(work.name, *map(str, times.values()), f"{best / times['fuseattn, FP8']:.2f}")
         timing.save(args.results / "fp8.json", work.name, {"microseconds": times})
     torch.compiler.reset()
     errors = {name: errors_of(make) for name, make in INPUTS.items()}

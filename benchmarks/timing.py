@@ -75,15 +75,15 @@ def by_the_wall_clock(call, repeats):
     return (time.perf_counter() - start) * 1e6 / repeats
 
 
-def race(contenders, calls=1, turn=10_000, clock=_by_cuda_events):
+def race(contenders, calls=1, turn=10_000, clock=_by_cuda_events, rounds=ROUNDS):
     """Median microseconds a call. The order is shuffled because a power-hungry kernel slows the one after it."""
     names = list(contenders)
     repeats = {name: max(1, int(turn / clock(contenders[name], 1))) for name in names}
-    rounds = [
+    timed = [
         {name: clock(contenders[name], repeats[name]) for name in random.sample(names, len(names))}
-        for _ in range(ROUNDS)
+        for _ in range(rounds)
     ]
-    return {name: statistics.median(times[name] for times in rounds) / calls for name in names}
+    return {name: statistics.median(times[name] for times in timed) / calls for name in names}
 
 
 def _device_name():

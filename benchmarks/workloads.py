@@ -26,7 +26,7 @@ def bucket(distance: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    group: str  # standard, variant, decode, train, train-more, or untuned for shapes that no tuning has seen
+    group: str  # standard, variant, decode, train, train-more, or with "untuned" in it, which no tuning has seen
     batch: int
     heads: int
     kv_heads: int
@@ -35,6 +35,7 @@ class Workload:
     dim: int
     form: str = "dense"
     dim_v: int | None = None
+    window: int = 1024
     dropout: float = 0.0
     deterministic: bool = False
 
@@ -71,8 +72,12 @@ class Workload:
             x["row_bias"] = torch.where(torch.rand(b, 1, 1, n, device=device) < 0.9, 0.0, -1e9).bfloat16()
         elif self.form == "static_cache":
             x["last"] = torch.linspace(n // 16, n // 4, b, device=device).long()
-        v = normal(b, self.kv_heads, n, self.dim_v or self.dim)
-        return normal(b, h, self.n_q, self.dim), normal(b, self.kv_heads, n, self.dim), v, x
+        shapes = (h, self.n_q, self.dim), (self.kv_heads, n, self.dim), (self.kv_heads, n, self.dim_v or self.dim)
+        if self.form == "documents":  # tokens outermost, so that FlashAttention packs them with no copy
+            q, k, v = (normal(b, length, heads, dim).detach().transpose(1, 2) for heads, length, dim in shapes)
+            return *(t.requires_grad_(self.trains) for t in (q, k, v)), x
+        q, k, v = (normal(b, *shape) for shape in shapes)
+        return q, k, v, x
 
     def input_sets(self) -> list[tuple[Tensor, Tensor, Tensor, Extras]]:
         """Enough to exceed the L2 cache together. They share their extras."""
@@ -91,7 +96,7 @@ class Workload:
             "causal": causal,
             "softcap": causal,
             "alibi": causal,
-            "window": lambda b, h, i, j: (i >= j) & (i - j < 1024),
+            "window": lambda b, h, i, j: (i >= j) & (i - j < self.window),
             "sinks": lambda b, h, i, j: (i >= j) & (i - j < 128),
             "prefix": lambda b, h, i, j: (i >= j) | (j < 300),
             "local": lambda b, h, i, j: (i - j).abs() <= 64,
@@ -234,4 +239,16 @@ WORKLOADS = [
     Workload("blocks-3k", "untuned", 2, 24, 24, 3072, 3072, 128, "blocks"),
     Workload("bias-144", "untuned", 512, 6, 6, 144, 144, 32, "bias"),
     Workload("decode-d64-2500", "untuned", 48, 14, 2, 1, 2500, 64),
+    Workload("causal-d64-6000", "untuned-flash", 2, 24, 8, 6000, 6000, 64, "causal"),
+    Workload("dense-d96-2500", "untuned-flash", 4, 16, 16, 2500, 2500, 96),
+    Workload("causal-d192-2560", "untuned-flash", 3, 24, 24, 2560, 2560, 192, "causal", 128),
+    Workload("causal-d256-3k", "untuned-flash", 3, 16, 8, 3072, 3072, 256, "causal"),
+    Workload("window-512-3k", "untuned-flash", 6, 16, 4, 3072, 3072, 128, "window", window=512),
+    Workload("documents-d64-6k", "untuned-flash", 3, 20, 20, 6144, 6144, 64, "documents"),
+    Workload("train-window-d64-3k", "train-untuned", 4, 24, 8, 3072, 3072, 64, "window", window=512),
+    Workload("train-window-6k", "train-untuned", 1, 32, 8, 6144, 6144, 128, "window", window=2048),
+    Workload("train-sinks-d64-3k", "train-untuned", 2, 48, 8, 3072, 3072, 64, "sinks"),
+    Workload("train-sinks-5k", "train-untuned", 2, 16, 4, 5120, 5120, 128, "sinks"),
+    Workload("train-documents-d64-3k", "train-untuned", 6, 12, 12, 3072, 3072, 64, "documents"),
+    Workload("train-documents-5k", "train-untuned", 2, 24, 8, 5120, 5120, 128, "documents"),
 ]
