@@ -6,10 +6,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..ir.analysis.bodies import hopper_bodies
 from ..ir.analysis.masks import find_mask, without_mask
 from ..ir.analysis.rows import aligned_load, as_scaled_blocks, as_stored, pieces
 from ..ir.analysis.scores import distance_function, matrix_load, with_distance_table
-from ..ir.analysis.separable import loaded_conditions, set_apart, varies_within_a_tile
+from ..ir.analysis.separable import varies_within_a_tile
 from ..ir.analysis.shifts import needs_true_max
 from ..ir.analysis.tiles import key_ranges
 from ..ir.dtypes import TORCH_DTYPES, DType
@@ -46,8 +47,6 @@ def _describe(
     dropout = [] if spec.dropout_mask is None else [spec.dropout_mask]
     per_score = [e for e in walk(unmasked, *dropout) if e.args and ("score" in e.reads or {"query", "key"} <= e.reads)]
     loads = [expr for expr in walk(masked, *dropout) if expr.op == "load" and varies_within_a_tile(expr)]
-    apart = set_apart(masked)
-    not_voted = set(walk(apart, unmasked, *dropout, closed=loaded_conditions(apart)))
     matrix = matrix_load(spec.score)
     return Problem(
         batch * heads,
@@ -64,7 +63,7 @@ def _describe(
         score_operations=sum(map(_cost, per_score)),
         score_loads=sum("query" in expr.reads for expr in loads),
         key_loads=sum("query" not in expr.reads for expr in loads),
-        vector_loads=sum("query" not in expr.reads and expr in not_voted for expr in loads),
+        key_vectors=max(len(hopper_bodies(spec, is_ragged, -1).vectors) for is_ragged in (False, True)),
         latent=spec.latent,
         staged_itemsize=TORCH_DTYPES[matrix.dtype].itemsize if matrix else 0,
         has_softmax=spec.has_softmax,

@@ -47,7 +47,7 @@ class Problem:
     score_operations: int = 1  # for each score in a tile that the mask leaves whole
     score_loads: int = 0  # loads that differ from score to score, in any tile
     key_loads: int = 0  # loads that differ from key to key, in any tile
-    vector_loads: int = 0  # those of them that a Hopper kernel holds in shared memory, since no vote decides them
+    key_vectors: int = 0  # parts of the score that a Hopper kernel would hold in shared memory
     row_words: int = 2  # of 32 bits, that the backward pass fetches for each query
     staged_itemsize: int = 0  # of a matrix of biases or a mask that TMA can fetch, if there is one
     schedule_tile: tuple[int, int] | None = None  # a schedule's (queries, keys), which the kernel's tile must divide

@@ -137,6 +137,17 @@ def alibi(q, k):
 
 
 @form
+def window_with_a_bias_for_each_head(q, k):
+    """Only in full tiles is the bias a vector over the keys."""
+
+    def modify(s, i, j, of_heads):
+        bias = (j / 128).expand(len(i), -1).masked_fill((j > i) | (i - j > 300), -math.inf)
+        return s.float() + (bias + of_heads[:, None, None])
+
+    return attention(modify), (torch.randn(q.shape[1], device=q.device),)
+
+
+@form
 def steep_bias(q, k):
     """From tile to tile, some heads' scores rise by more than a float32 exponential can hold."""
 
@@ -227,6 +238,16 @@ def ranges_in_listed_blocks(q, k):
     listed = torch.rand(q.shape[2] // 128 + 1, k.shape[2] // 128 + 1) < 0.6
     listed[:, 0] = True
     return attention(modify), (listed.to(q.device), torch.randint(k.shape[2], (q.shape[2], 1), device=q.device))
+
+
+@voted
+def documents_or_strides(q, k):
+    """At ragged lengths, its labels take shared memory."""
+
+    def modify(s, i, j, ids):
+        return s.where((ids[-len(i) :, None] == ids) | ((i - j) % 7 == 0), -math.inf)
+
+    return attention(modify), ((torch.rand(k.shape[2]) < 0.005).cumsum(0).to(q.device),)
 
 
 @voted

@@ -140,6 +140,16 @@ def test_a_scale_joins_the_exponent_only_where_no_finite_mask_can_be():
     assert split_scale(apply("mul", SCORE, -0.5))[1] == 1.0
 
 
+@pytest.mark.parametrize("join", ["add", "sub"])
+def test_a_slope_takes_up_the_scale(join):
+    distance = apply("cast", apply("sub", KEY, QUERY), dtype=DType.FLOAT32)
+    score, dots = apply(join, apply("mul", SCORE, 0.3), apply("mul", distance, 0.7)), torch.randn(QUERIES, KEYS)
+    body, scale = split_scale(score)
+    assert scale == pytest.approx(0.3) and SCORE in body.args
+    found, expected = (on_tile(x, (0, QUERIES - 1), score=dots) for x in (body, score))
+    torch.testing.assert_close(found * scale, expected)
+
+
 @seeded
 @given(integers)
 def test_what_is_tabulated_is_constant_along_diagonals(position):

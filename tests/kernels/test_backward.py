@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dispatchers import forcing_backward
-from forms import FORMS, LEARNED, NO_SOFTMAX, READOUTS, with_readout
+from forms import FORMS, LEARNED, NO_SOFTMAX, READOUTS, attention, with_readout
 from fuseattn.kernels.backward import learned_plan, schedule_plan
 from fuseattn.kernels.backward.config import Tiling
 from fuseattn.kernels.devices import INTERPRETING
@@ -91,6 +91,15 @@ def test_ranges_list_the_tiles_that_a_scan_would(form, monkeypatch):
     by_ranges = results()
     monkeypatch.setattr(schedule_plan, "key_ranges", lambda mask: SimpleNamespace(tight=False))
     torch.testing.assert_close(results(), by_ranges, rtol=0, atol=0)
+
+
+@each_kernel
+def test_a_sliding_window_whose_tiles_are_turned_round(kernel, monkeypatch):
+    def window(q, k):
+        return attention(lambda s, i, j: s.masked_fill((j > i) | (i - j >= 384), -torch.inf)), ()
+
+    monkeypatch.setitem(ALL, "long window", window)
+    check(kernel, "long window", *operands(queries=768, keys=768, heads=1, kv_heads=1))
 
 
 @on_hopper

@@ -187,6 +187,20 @@ def test_a_mask_of_loaded_vectors_takes_no_comparison_for_each_score(form):
     assert 2 * sum(line.startswith("WARPGROUP.DEPBAR") for line in code) < sum("HGMMA" in line for line in code)
 
 
+def test_the_hopper_backward_decides_documents_by_votes_too():
+    kernel = next(x for x in compiled("documents", "H100", 2048, 2048, 128, trains=True) if "hopper_back" in x.name)
+    assert any(line.startswith("VOTE") and re.search(r" R\d+,", line) for line in cross.instructions(kernel))
+
+
+def test_a_window_on_an_image_takes_no_arithmetic_for_each_score():
+    code = cross.instructions(compiled("window_on_an_image", "H100", 3072, 3072, 64)[-1])
+    assert 2 * sum("ISETP" in line or "IABS" in line for line in code) < sum("FSEL" in line for line in code)
+
+
+def test_labels_that_no_vote_decides_have_room_in_shared_memory():
+    assert compiled("documents_or_strides", "H100", 8100, 8100, 128)[-1].metadata.shared <= GPUS["H100"].shared_bytes
+
+
 def test_wide_float32_values_beside_narrow_keys_fit_shared_memory():
     def program(q, k, v):
         return (q @ k.mT).float().softmax(-1) @ v

@@ -5,9 +5,13 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from dispatchers import forcing, of
+from forms import FORMS
 from fuseattn.kernels.hopper.primitives import order
 from fuseattn.kernels.hopper.primitives.order_plan import equal_items, unequal_items
+from support import Recording
 
 
 @pytest.fixture
@@ -36,3 +40,21 @@ def test_deferred_tiles_level_a_causal_mask(items_of):
 
     assert longest_over_mean(unequal_items(16, 32, 4, defers=True)) < 1.03
     assert longest_over_mean(unequal_items(16, 32, 4, defers=False)) > 1.08
+
+
+@pytest.mark.parametrize(
+    "form, kv_heads, shares",
+    [
+        ("window", 2, True),
+        ("alibi", 2, True),
+        ("window", 4, False),
+        ("window_for_each_head", 2, False),
+        ("window_with_a_bias_for_each_head", 2, False),
+    ],
+)
+def test_warpgroups_share_queries_only_where_their_heads_share_the_loaders_work(form, kv_heads, shares, launches):
+    q, k, v = (torch.empty(2, heads, 1024, 64, dtype=torch.bfloat16) for heads in (12, kv_heads, kv_heads))
+    program, extras = FORMS[form](q, k)
+    with forcing(of("hopper", lambda config: (config.rows, config.keys) == (128, 64))):
+        torch.compile(program, backend=Recording())(q, k, v, *extras)
+    assert launches[-1].args[-1].rows == (64 if shares else 128)

@@ -304,7 +304,7 @@ GROUPS = {
     ],
     "shared queries": _crossed(
         Case("sharing", "", (4, 24, 4)),
-        form=("window", "causal", "alibi", "rotary", "weights_dropped", "gate"),
+        form=("window", "causal", "alibi", "rotary", "weights_dropped", "gate", "window_with_a_bias_for_each_head"),
         sizes=_alike(64, 128, 64),
         lengths=_RAGGED,
         rank=(0, 1, 2),

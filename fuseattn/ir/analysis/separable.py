@@ -94,9 +94,7 @@ def loaded_conditions(score: Expr) -> list[Expr]:
 def transposed(condition: Expr) -> Expr:
     """With the queries and the keys exchanged, as they are in the tiles of the Hopper backward kernel."""
     sizes, axes = {QUERIES: KEYS, KEYS: QUERIES}, {"query": "key", "key": "query"}
-    return rewrite(
-        condition, lambda expr: index(axes[expr.op], expr.value_as(int)) if expr.op in axes else sizes.get(expr)
-    )
+    return rewrite(condition, lambda expr: index(axes[expr.op], expr.extent) if expr.op in axes else sizes.get(expr))
 
 
 def _is_decided_by_query(part: Expr, parts: list[Expr]) -> bool:

@@ -58,6 +58,12 @@ def fetched_words(site: Any) -> int:
 
 
 @triton.jit
+def number_of(at: Head, grid: RowGrid) -> tl.tensor:
+    """Of a head of Q, counted over the whole batch."""
+    return (at.batch * grid.heads + at.head) * grid.groups + at.group
+
+
+@triton.jit
 def first_word(at: Head, grid: RowGrid) -> tl.tensor:
     """Where a head begins in `row_stats`."""
     owner = (at.batch.to(tl.int64) * grid.heads + at.head) * grid.groups + at.group

@@ -71,6 +71,7 @@ class ForwardFacts:
     has_dropout: bool
     has_words: bool
     vector_count: int  # of `key_vectors`
+    vectors_read_group: bool
     vector_types: tuple[str, ...]
     unmasked_reads_vectors: bool
     unmasked_reads_staged: bool

@@ -3,30 +3,23 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...cost.problem import power_of_two
-from ...ir.analysis.masks import Mask, find_mask, without_mask
+from ...ir.analysis.bodies import body_of, hopper_bodies
+from ...ir.analysis.masks import Mask, find_mask
 from ...ir.analysis.rows import ScaledBlocks, as_scaled_blocks, as_stored, pieces, tile_loads
 from ...ir.analysis.scores import (
-    distance_function,
     is_proportional,
-    key_vectors,
-    separate_distances,
-    split_scale,
-    with_distance_table,
 )
-from ...ir.analysis.separable import loaded_conditions, set_apart
-from ...ir.analysis.tiles import KEYS, RowBounds, key_ranges
-from ...ir.build import all_of, apply, negate, where
+from ...ir.analysis.tiles import RowBounds, key_ranges
+from ...ir.build import all_of
 from ...ir.dtypes import DType
-from ...ir.expr import TRUE, Expr, const, index, joined_by, walk
+from ...ir.expr import TRUE, Expr, const, joined_by, walk
 from ...ir.residual import residual_shift
 from ...ir.spec import Spec
 from ...ir.training import is_core
-from ...ir.weights import as_computed
 from .captured import Signature
 from .contract import ForwardFacts, OperandFacts, ScheduleFacts, Source
 from .printer import SHARED_KEYS, Printer, held_type
@@ -68,23 +61,18 @@ def site_source(spec: Spec, setting: Setting) -> Source[ForwardFacts]:
 
 
 def _scores(spec: Spec, setting: Setting) -> _Part:
-    """Each function may leave out a positive factor, its scale, to join log2(e) in the exponent."""
     signature, half, staged = setting.signature, setting.half, setting.staged
-    bodies, facts = {}, dict[str, Any]()
-    for name, expr in (("masked", spec.score), ("unmasked", without_mask(spec.score))):
-        body, facts[f"{name}_scale"] = (half and spec.has_softmax and split_scale(expr)) or (expr, None)
-        body = with_distance_table(body, distance_function(spec.score), len(signature.ranks) - 1)
-        bodies[name] = separate_distances(body) if half else body
-    if setting.needs_bounds_check:
-        bodies["masked"] = _hidden_past_the_end(bodies["masked"])
-    bodies = {name: as_computed(body) for name, body in bodies.items()}
+    table_slot = len(signature.ranks) - 1
     if setting.hopper:
-        bodies["masked"] = set_apart(bodies["masked"])
-    decided = loaded_conditions(bodies["masked"]) if setting.hopper else []
+        masked, full, decided, found = hopper_bodies(spec, setting.needs_bounds_check, table_slot)
+    else:
+        masked, full = (body_of(spec, x, half, setting.needs_bounds_check, table_slot) for x in (True, False))
+        decided, found = [], []
+    bodies = {"masked": masked.score, "unmasked": full.score}
+    facts: dict[str, Any] = {"masked_scale": masked.scale, "unmasked_scale": full.scale}
     conditions = [] if spec.dropout_mask is None else [spec.dropout_mask]
     ratios = [] if setting.key_ratio is None else [setting.key_ratio]
-    found = ratios + key_vectors(*conditions, bodies["unmasked"]) + key_vectors(bodies["masked"], closed=decided)
-    vectors = [*dict.fromkeys(found)][:MAX_KEY_VECTORS] if setting.hopper else []
+    vectors = [*ratios, *found][:MAX_KEY_VECTORS]
     given = {vector: f"tile.key_vectors[{n}]" for n, vector in enumerate(vectors)}
     given |= {staged: "tile.staged"} if staged else {}
     functions = []
@@ -113,6 +101,7 @@ def _scores(spec: Spec, setting: Setting) -> _Part:
         "has_dropout": bool(conditions),
         "has_words": bool(decided),
         "vector_count": len(vectors),
+        "vectors_read_group": any("group" in vector.reads for vector in vectors),
         "vector_types": tuple(map(type_name, vectors)),
         "unmasked_reads_vectors": any(vector in unmasked for vector in vectors),
         "unmasked_reads_staged": staged in walk(bodies["unmasked"]),
@@ -157,13 +146,6 @@ def staged_offset_function(staged: Expr, signature: Signature) -> str:
     printer = Printer(signature)
     offsets = printer.offsets(staged, lambda at: not at.reads & {"query", "key"})
     return printer.function("staged_offset", "at", " + ".join(["at.batch.to(tl.int64) * 0", *offsets]))
-
-
-def _hidden_past_the_end(score: Expr) -> Expr:
-    """In the form in which the condition joins that of a mask of -inf."""
-    if score.op == "where" and score.args[1] is const(-math.inf):
-        score = where(negate(score.args[0]), score.args[2], -math.inf)
-    return where(apply("lt", index("key"), KEYS), score, -math.inf)
 
 
 def type_name(expr: Expr) -> str:

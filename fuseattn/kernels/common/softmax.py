@@ -17,7 +17,7 @@ States i over disjoint sets of keys, as split-K, stream-K and the latent kernel 
 The maximum and the sum stay apart, since beside a mask of `finfo.min` a log-sum-exp would round the sum away.
 
 The attention is `weighted / row_sum`. Any other `row_max` than the true one gives the same quotient, as long as nothing
-overflows. The Hopper and Blackwell prefill kernels make use of that, so they call a step's parts themselves.
+overflows. The Hopper and Blackwell kernels make use of that, so they call a step's parts themselves.
 
 A site with no softmax gives P itself. Its maximum stays at zero and its decay at one, and the compiler removes both.
 """

@@ -11,6 +11,7 @@ the previous step, and has one product left over when the item ends.
 | "atomics" | The same, but straight from the registers |
 """
 
+from ...backward.row_stats import number_of
 from ...common.coordinates import KV_LEN
 from ..primitives.gluon import barrier, fence_async_shared, gl, jit, tma, tma_add, warpgroup_mma
 from ..primitives.matmuls import ROWS, opaque_to_compiler, zeros
@@ -45,7 +46,7 @@ def place_of(wg: Warpgroup, step: Step, number: gl.tensor) -> gl.tensor:
     if wg.tiles.d_q_exit == "store" or wg.tiles.d_q_exit == "carry":
         place = number
     else:
-        owner = (step.at.batch * wg.grid.heads + step.at.head) * wg.grid.groups + step.at.group
+        owner = number_of(step.at, wg.grid)
         place = (owner * (wg.grid.padded_queries // wg.tiles.step) + step.first_query // wg.tiles.step) * 2 + wg.number
     return place
 

@@ -3,7 +3,7 @@
 A tile holds a step's queries from the `FIRST` on.
 """
 
-from ...backward.row_stats import LSE_WORD, RowStats, fetched_words, vector_kind, vector_word
+from ...backward.row_stats import LSE_WORD, RowStats, fetched_words, number_of, vector_kind, vector_word
 from ...backward.scores import Indices, recompute_scores, score_gradients, weights_from
 from ...codegen.contract import Head, ScoreInputs
 from ...common.coordinates import KV_LEN, Q_LEN
@@ -87,9 +87,8 @@ def _from_origins(wg: Warpgroup, scores: gl.tensor, indices: Indices) -> gl.tens
     """Where only huge rows have an origin, it stays in global memory."""
     last: gl.constexpr = fetched_words(wg.site)  # `grid.stats - 1`, which as a constant holds no register
     scale: gl.constexpr = wg.site.masked_scale
-    at, grid = indices.at, wg.grid
-    owner = (at.batch * grid.heads + at.head) * grid.groups + at.group
-    origin = gl.load(wg.row_stats + ((owner * (last + 1) + last) * grid.padded_queries + indices.query))
+    first = (number_of(indices.at, wg.grid) * (last + 1) + last) * wg.grid.padded_queries
+    origin = gl.load(wg.row_stats + (first + indices.query))
     return gl.fma(scores, scale, -origin) * (1 / scale)
 
 

@@ -59,7 +59,7 @@ class HopperConfig:
         stored = self.rows * sum(min(chunk, self.store_columns) for chunk in value_chunks)
         operands = self.rows * self.q_stages * key_width + self.stages * self.keys * (key_width + sum(value_chunks))
         staged = self.staged_stages * self.rows * self.keys * problem.staged_itemsize
-        vectors = (self.stages + 1) * self.keys * 8 * min(problem.vector_loads, MAX_KEY_VECTORS)
+        vectors = (self.stages + 1) * self.keys * 8 * min(problem.key_vectors, MAX_KEY_VECTORS)
         return self.itemsize * operands + 2 * stored + staged + vectors + RESERVED_BYTES
 
     def needed_registers(self, value_size: int) -> int:

@@ -14,6 +14,7 @@ from ....ir.analysis.scores import key_vectors, matrix_load
 from ....ir.analysis.tiles import key_ranges
 from ....ir.expr import TRUE, Expr, find
 from ...call import Call
+from ...codegen.contract import ForwardFacts
 from ...codegen.source import site_source
 from ...common.site_plan import given_schedule, key_walk, site_arguments
 from ...common.tma_plan import fetchable
@@ -63,17 +64,20 @@ def launch_plan(config: HopperConfig, call: Call, gpu: Gpu) -> LaunchPlan:
 
 
 def attend(plan: PlanBuilder, config: HopperConfig, call: Call, operands: Operands, gpu: Gpu) -> None:
-    rows = WARPGROUP_ROWS if _shares_queries(config, call) else config.rows
-    order, ranking = _order(config, call, rows, gpu)
-    programs = min(order.items, gpu.multiprocessors * config.resident)
-    tiles = _tiles(config, call, rows, several_rounds=order.items > programs)
-    site = site_arguments(plan, call, tiles.needs_bounds_check, operands.further_tensors)
+    site = site_arguments(
+        plan, call, key_walk(call, config.rows, config.keys).needs_bounds_check, operands.further_tensors
+    )
     setting = replace(
         site.on_hopper(matrix_load(call.spec.score) if config.staged_stages else None),
         gathers=config.loader != "tma",
         row_scale=operands.row_scale,
         key_ratio=operands.key_ratio,
     )
+    source = site_source(call.spec, setting)
+    rows = WARPGROUP_ROWS if _shares_queries(config, call, source.facts) else config.rows
+    order, ranking = _order(config, call, rows, gpu)
+    programs = min(order.items, gpu.multiprocessors * config.resident)
+    tiles = _tiles(config, call, rows, several_rounds=order.items > programs)
     stored = [min(chunk, config.store_columns) for chunk in config.chunks(tiles.value_size)]
     counter = plan.buffer("claimed_items", (1,), torch.int32) if tiles.claim_work else 0
     if tiles.claim_work:  # the kernel may start before this step ends, and waits for it only as it reads the counter
@@ -94,7 +98,7 @@ def attend(plan: PlanBuilder, config: HopperConfig, call: Call, operands: Operan
         ranking,
         site.captured,
         given_schedule(plan),
-        site_source(call.spec, setting),
+        source,
         Constants(tiles),
         num_warps=4,
         maxnreg=(tiles.warpgroups * tiles.registers + tiles.loader_registers) // (tiles.warpgroups + 1),
@@ -139,13 +143,13 @@ def _tiles(config: HopperConfig, call: Call, rows: int, several_rounds: bool) ->
     )
 
 
-def _shares_queries(config: HopperConfig, call: Call) -> bool:
+def _shares_queries(config: HopperConfig, call: Call, facts: ForwardFacts) -> bool:
     """Whether the warpgroups take the same queries of different heads, so that fewer keys lie under a mask's edges."""
     mask = find_mask(call.spec.score)
     if call.schedule or config.keys >= config.rows or call.q.shape[2] % config.warpgroups:
         return False
-    shared = *mask.roots, *key_vectors(*filter(None, (call.spec.score, call.spec.dropout_mask)))
-    return "query" in mask.keep.reads and not any("group" in expr.reads for expr in shared)
+    differs_by_head = facts.vectors_read_group or any("group" in root.reads for root in mask.roots)
+    return "query" in mask.keep.reads and not differs_by_head
 
 
 def _order(config: HopperConfig, call: Call, rows: int, gpu: Gpu) -> tuple[Order, Ranking]:

@@ -14,8 +14,8 @@ from ...common.walk import key_start
 from ...portable.decode.stream_k import Segment, packed_rows
 from ..primitives.channels import Channel
 from ..primitives.gluon import await_matmuls, constexpr_function, gl, jit, warpgroup_mma
-from ..primitives.matmuls import ROWS, as_operand, by_row, opaque_to_compiler, pack, unpack, zeros
-from ..primitives.softmax import any_above, are_too_large, lowest_maxima, row_totals, thread_sums
+from ..primitives.matmuls import ROWS, as_operand, opaque_to_compiler, pack, unpack, zeros
+from ..primitives.softmax import any_above, are_too_large, lowest_maxima, rescaled, row_totals, thread_sums
 from .queries import load_queries
 from .results import store_half
 from .state import DECAY, ROW_MAX, ROW_SUM, Counts, Program
@@ -50,13 +50,6 @@ def _add_dots(
 
 
 @jit
-def _rescaled(state: Softmax, decay: gl.tensor, row_max: gl.tensor) -> Softmax:
-    return Softmax(
-        state.weighted * by_row(decay, state.weighted), row_max, state.row_sum * by_row(decay, state.row_sum)
-    )
-
-
-@jit
 def _with_sums(state: Softmax, sums: gl.tensor) -> Softmax:
     return Softmax(state.weighted, state.row_max, state.row_sum + sums)
 
@@ -68,7 +61,7 @@ def _lazy_softmax(scores: gl.tensor, state: Softmax, site: gl.constexpr, dtype: 
     packed, sums = pack(weights, dtype), thread_sums(weights)
     if are_too_large(sums, site, dtype):
         exact, decay, row_max = softmax.weigh(scores, state.row_max, site, True)
-        packed, sums, state = pack(exact, dtype), thread_sums(exact), _rescaled(state, decay, row_max)
+        packed, sums, state = pack(exact, dtype), thread_sums(exact), rescaled(state, decay, row_max)
     return unpack(packed, dtype), decay, _with_sums(state, sums)
 
 
@@ -95,16 +88,16 @@ def _weigh(
         weights, decay, state = _lazy_softmax(scores, state, site, left.dtype)
     else:
         weights, decay, row_max = softmax.weigh(scores, state.row_max, site, True)
-        state = _with_sums(_rescaled(state, decay, row_max), thread_sums(weights))
+        state = _with_sums(rescaled(state, decay, row_max), thread_sums(weights))
         if site.has_dropout:
             weights = select(site.dropout_mask(None, at, query, key, captured), weights, 0.0)
         weights = weights.to(left.dtype)
-    operand = as_operand(weights, state.weighted)
-    pending = warpgroup_mma(operand, left, state.weighted, is_async=True)
+    operand = as_operand(weights, state.weighted[0])
+    pending = warpgroup_mma(operand, left, state.weighted[0], is_async=True)
     exchange.await_free(earlier.messages + step - segment.first_step)
     exchange.weights.store(weights)
     exchange.rows.index(DECAY).store(decay)
-    return softmax.with_weighted(state, pending), operand
+    return softmax.with_weighted(state, (pending,)), operand
 
 
 @jit
@@ -113,7 +106,7 @@ def lead(program: Program, segment: Segment, earlier: Counts) -> None:
     queries, cache, exchange = program.queries, program.cache, program.exchange
     exchange.await_free(earlier.messages)  # until then, the follower stores its results through the queries' buffer
     load_queries(program, segment)
-    state = Softmax(_no_sums(tiles), lowest_maxima(tiles.keys), thread_sums(zeros(tiles.keys)))
+    state = Softmax((_no_sums(tiles),), lowest_maxima(tiles.keys), thread_sums(zeros(tiles.keys)))
     steps = segment.end_step - segment.first_step
     if steps > 0:
         first = _add_dots(zeros(tiles.keys), queries.k, cache.k, earlier.tiles, FIRST=True)
@@ -142,7 +135,7 @@ def lead(program: Program, segment: Segment, earlier: Counts) -> None:
     exchange.rows.index(ROW_MAX).store(state.row_max)
     exchange.rows.index(ROW_SUM).store(state.row_sum)
     exchange.send()
-    store_half(program, segment, state, 0)
+    store_half(program, segment, softmax.with_weighted(state, state.weighted[0]), 0)
 
 
 @jit

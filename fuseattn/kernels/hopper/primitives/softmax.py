@@ -1,4 +1,4 @@
-"""A `Softmax` state in a warpgroup's registers, for the prefill kernels.
+"""A `Softmax` state in a warpgroup's registers.
 
 Its `weighted` is a tuple of accumulators, one for each chunk of V. Its `row_sum` has a column for each of the four
 threads that share a row, so that a step needs no shuffles. `row_totals` adds those after the last step.
