@@ -137,17 +137,6 @@ def alibi(q, k):
 
 
 @form
-def window_with_a_bias_for_each_head(q, k):
-    """Only in full tiles is the bias a vector over the keys."""
-
-    def modify(s, i, j, of_heads):
-        bias = (j / 128).expand(len(i), -1).masked_fill((j > i) | (i - j > 300), -math.inf)
-        return s.float() + (bias + of_heads[:, None, None])
-
-    return attention(modify), (torch.randn(q.shape[1], device=q.device),)
-
-
-@form
 def steep_bias(q, k):
     """From tile to tile, some heads' scores rise by more than a float32 exponential can hold."""
 
@@ -248,6 +237,17 @@ def documents_or_strides(q, k):
         return s.where((ids[-len(i) :, None] == ids) | ((i - j) % 7 == 0), -math.inf)
 
     return attention(modify), ((torch.rand(k.shape[2]) < 0.005).cumsum(0).to(q.device),)
+
+
+@voted
+def window_with_a_bias_for_each_head(q, k):
+    """Only in full tiles is the bias a vector over the keys."""
+
+    def modify(s, i, j, of_heads):
+        bias = (j / 128).expand(len(i), -1).masked_fill((j > i) | (i - j > 300), -math.inf)
+        return s.float() + (bias + of_heads[:, None, None])
+
+    return attention(modify), (torch.randn(q.shape[1], device=q.device),)
 
 
 @voted

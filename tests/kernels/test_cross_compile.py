@@ -275,8 +275,7 @@ def test_layers_share_one_kernel_and_one_schedule():
     args = torch.empty(2, 2, 1024, 32, dtype=torch.float16), torch.ones(2, 1, 1, 1024, dtype=torch.bool)
     with forcing(of("portable")):
         kernels = cross.kernels_of(layers, args, GPUS["A100"])
-    assert [kernel.name for kernel in kernels[:2]] == ["fuseattn_classify_tiles", "fuseattn_list_tiles"]
-    assert kernels[2:] == [kernels[2]] * 3
+    assert kernels[0].name == "fuseattn_schedule" and kernels[1:] == [kernels[1]] * 3
 
 
 @pytest.mark.parametrize("gpu, form, size", [("H100", "causal", 512), ("L4", "documents", 768)])

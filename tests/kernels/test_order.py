@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dispatchers import forcing, of
-from forms import FORMS
+from forms import FORMS, VOTED
 from fuseattn.kernels.hopper.primitives import order
 from fuseattn.kernels.hopper.primitives.order_plan import equal_items, unequal_items
 from support import Recording
@@ -54,7 +54,7 @@ def test_deferred_tiles_level_a_causal_mask(items_of):
 )
 def test_warpgroups_share_queries_only_where_their_heads_share_the_loaders_work(form, kv_heads, shares, launches):
     q, k, v = (torch.empty(2, heads, 1024, 64, dtype=torch.bfloat16) for heads in (12, kv_heads, kv_heads))
-    program, extras = FORMS[form](q, k)
+    program, extras = (FORMS | VOTED)[form](q, k)
     with forcing(of("hopper", lambda config: (config.rows, config.keys) == (128, 64))):
         torch.compile(program, backend=Recording())(q, k, v, *extras)
     assert launches[-1].args[-1].rows == (64 if shares else 128)

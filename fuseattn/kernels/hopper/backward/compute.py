@@ -69,7 +69,9 @@ def compute(wg: Warpgroup) -> None:
     while item.steps.end >= 0:
         work = Work(item, wg.channels.keys.slot(item_count), _key_vectors(wg, item))
         progress = _sweep_item(wg, work, counts)
-        _finish_item(wg, work, progress)
+        # Read again, so that no register need hold the item's place through its steps.
+        item = collect_item(mailbox(wg.channels.mailboxes, item_count))
+        _finish_item(wg, Work(item, work.key_slot, work.key_vectors), progress)
         counts = progress.counts
         item_count += 1
         item = _take_item(wg, item_count)
