@@ -58,6 +58,8 @@ def _describe(
         itemsize,
         density=_density(spec, queries, keys, scalars),
         masked_by_data="load" in mask.keep.reads,
+        rows_masked_by_data=any(expr.op == "load" and "query" in expr.reads for expr in walk(mask.keep)),
+        packs_documents=any(expr.op == "eq" and _compares_labels(expr) for expr in walk(mask.keep)),
         unequal_sequences=unequal_sequences(spec, batch, heads),
         packable=not any("group" in expr.reads for expr in mask.roots),
         score_operations=sum(map(_cost, per_score)),
@@ -82,7 +84,14 @@ def unequal_sequences(spec: Spec, batch: int, heads: int) -> int:
     return 0 if "load" not in reads else batch * heads if "head" in reads else batch * ("batch" in reads)
 
 
+def _compares_labels(comparison: Expr) -> bool:
+    sides = {side.reads & {"load", "query", "key"} for side in comparison.args}
+    return sides == {frozenset({"load", "query"}), frozenset({"load", "key"})}
+
+
 def _cost(expr: Expr) -> int:
+    if expr.op in ("sub", "cast") and expr.reads == {"query", "key"}:  # a distance: a constant from a row's first
+        return 0
     return _SPECIAL_FUNCTION if expr.op in OPS and OPS[expr.op].costly else int(expr.op != WEIGHT)
 
 

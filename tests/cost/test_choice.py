@@ -97,6 +97,21 @@ def test_every_problem_has_a_plan_that_fits(problem, gpu, variant):
     assert plan.config.shared_bytes(problem) <= gpu.shared_bytes and plan.estimate.seconds > 0
 
 
+def test_the_backward_pass_pairs_causal_tiles_of_grouped_heads_where_the_pairs_fill_their_rounds():
+    def pairs(**changes):
+        return ranked(replace(PREFILL, **{"density": 0.5} | changes), H100, "backward")[0].config.pairs_tiles
+
+    assert pairs() and pairs(masked_by_data=True)
+    assert not (pairs(group=1) or pairs(heads=10) or pairs(density=0.2) or pairs(density=1.0))
+    assert not pairs(masked_by_data=True, rows_masked_by_data=True)
+
+
+def test_a_window_whose_items_just_pass_a_round_is_split():
+    window = replace(PREFILL, heads=5, density=0.117)
+    assert ranked(window, H100, "backward")[0].config.splits > 1
+    assert ranked(replace(window, heads=4), H100, "backward")[0].config.splits == 1
+
+
 def test_head_chunks():
     assert [head_chunks(n) for n in (8, 40, 64, 72, 96, 104, 192)] == [
         (16,), (32, 16), (64,), (64, 16), (64, 32), (128,), (128, 64),

@@ -493,3 +493,16 @@ def with_relative_shift(q, k, v, table):
     b, h, n, _ = q.shape
     shifted = torch.nn.functional.pad(q @ table.mT, (1, 0)).view(b, h, -1, n)[:, :, 1:].view(b, h, n, -1)
     return ((q @ k.mT + shifted[..., : k.shape[2]]) * q.shape[3] ** -0.5).softmax(-1) @ v
+
+
+def _long_window(q, k):
+    return attention(lambda s, i, j: s.masked_fill((j > i) | (i - j >= 500), -math.inf)), ()
+
+
+def _long_window_as_a_tensor(q, k):
+    i, j = positions(q, k)
+    return attention(lambda s, i, j, keep: s.where(keep, -math.inf)), ((j <= i) & (i - j < 640),)
+
+
+# They have full tiles between their edges.
+LONG_WINDOWS = {"long_window": _long_window, "long_window_as_a_tensor": _long_window_as_a_tensor}

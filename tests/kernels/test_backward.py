@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dispatchers import forcing_backward
-from forms import FORMS, LEARNED, NO_SOFTMAX, READOUTS, attention, with_readout
+from forms import FORMS, LEARNED, LONG_WINDOWS, NO_SOFTMAX, READOUTS, with_readout
 from fuseattn.kernels.backward import learned_plan, schedule_plan
 from fuseattn.kernels.backward.config import Tiling
 from fuseattn.kernels.devices import INTERPRETING
@@ -39,7 +39,7 @@ def operands(dtype=torch.float16, **sizes):
 
 
 def check(kernel, form, q, k, v, frozen=(), **changes):
-    attend, extras = (ALL | NO_SOFTMAX)[form](q, k)
+    attend, extras = (ALL | NO_SOFTMAX | LONG_WINDOWS)[form](q, k)
 
     def program(*args):
         return attend(*(x.detach() if n in frozen else x for n, x in enumerate(args)))
@@ -93,13 +93,47 @@ def test_ranges_list_the_tiles_that_a_scan_would(form, monkeypatch):
     torch.testing.assert_close(results(), by_ranges, rtol=0, atol=0)
 
 
-@each_kernel
-def test_a_sliding_window_whose_tiles_are_turned_round(kernel, monkeypatch):
-    def window(q, k):
-        return attention(lambda s, i, j: s.masked_fill((j > i) | (i - j >= 384), -torch.inf)), ()
+@on_hopper
+@pytest.mark.parametrize("form", LONG_WINDOWS)
+@pytest.mark.parametrize("query_splits", [1, 4])
+def test_a_sliding_window_whose_routes_are_turned_round(form, query_splits):
+    check("hopper", form, *operands(queries=1280, keys=1280), query_splits=query_splits)
 
-    monkeypatch.setitem(ALL, "long window", window)
-    check(kernel, "long window", *operands(queries=768, keys=768, heads=1, kv_heads=1))
+
+def routes_of(classes, ascending=0):
+    """For each tile of keys, its tiles of queries in their order, each with whether it counts as full."""
+    from fuseattn.kernels.backward.schedule import fuseattn_backward_list_tiles
+    from fuseattn.runtime.interpreter import running
+
+    query_tiles, key_tiles = classes.shape
+    table = torch.empty(key_tiles, query_tiles + 3, dtype=torch.int32, device=DEVICE)
+    words = classes[..., None].repeat(1, 1, 2).to(DEVICE, torch.int32)
+    with running():
+        fuseattn_backward_list_tiles[(key_tiles,)](table, words, query_tiles, key_tiles, ascending)
+    return [
+        [(tile, (n - first_full) % length < length - masked) for n, tile in enumerate(tiles[:length])]
+        for masked, length, *tiles, first_full in table.tolist()
+    ]
+
+
+@pytest.mark.parametrize("query_tiles, ascending", [(1, 0), (5, 4), (9, 0), (140, 3)])
+def test_a_route_has_each_visited_tile_once_and_knows_the_full_ones(query_tiles, ascending):
+    classes = torch.randint(3, (query_tiles, 8), generator=torch.Generator().manual_seed(query_tiles))
+    classes[:, 2] = 0
+    for route, column in zip(routes_of(classes, ascending), classes.T.tolist(), strict=True):
+        assert sorted(route) == ([(tile, kind == 2) for tile, kind in enumerate(column) if kind] or [(0, False)])
+
+
+def test_routes_that_share_a_tile_reach_it_together():
+    distance = torch.arange(12)[:, None] - torch.arange(12)
+    window = ((distance >= 0) & (distance <= 3)).int() + ((distance > 0) & (distance < 3))
+    for route in routes_of(window)[:9]:
+        assert [(11 - tile) % 4 for tile, _ in route] == [0, 1, 2, 3]
+        assert sum(is_full for _, is_full in route) == 2
+    causal = routes_of((distance >= 0).int() + (distance > 0), ascending=6)
+    for pair in range(6):
+        tiles = [tile for tile, _ in causal[11 - pair] + causal[pair]]
+        assert tiles == [*range(11, 10 - pair, -1), *range(pair, 12)]
 
 
 @on_hopper

@@ -36,6 +36,7 @@ class RangeLists(NamedTuple):
     groups: Any
     query_tiles: Any
     key_tiles: Any
+    ascending: Any = None  # only if `by_key` holds routes: how many of the first go upwards. See `route.py`
 
 
 class SplitGrid(NamedTuple):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from ...cost.gpus import Gpu
 from ...cost.problem import Problem, ceil_div, power_of_two
@@ -35,6 +36,9 @@ class BackwardConfig:
     query_splits: int = 1
     dq_in_place: bool = False  # whether the kernel for dK and dV writes dQ itself, and not a float32 sum
     carries_dq: bool = False  # whether, for that, a program takes all of a head's tiles of keys in a row, skipping none
+    pairs_tiles: bool = False  # whether a program takes a late tile of keys and an early one, which makes equal work
+
+    follows_routes: ClassVar[bool] = False  # whether its schedule by keys is as in `route.py`
 
     @property
     def splits(self) -> int:
@@ -56,21 +60,35 @@ def row_width(problem: Problem) -> int:
     return power_of_two(problem.key_size) + power_of_two(problem.value_size)
 
 
-def backward_estimate(
-    config: BackwardConfig, problem: Problem, gpu: Gpu, attained_rate: float, passes: int = 1
-) -> Estimate:
-    """The time is that of the kernel for dK and dV alone. The busiest multiprocessor sets it."""
-    tiling = config.dk_dv
-    items = problem.heads * ceil_div(problem.keys, tiling.owned) * config.splits
+def _busiest_steps(config: BackwardConfig, problem: Problem, gpu: Gpu, straggling: float) -> float:
+    """Of one multiprocessor. With equal work, a last partial round costs as much as a full one."""
+    tiling, owners = config.dk_dv, problem.heads * config.splits
+    key_tiles = ceil_div(problem.keys, tiling.owned)
     steps = ceil_div(ceil_div(problem.queries, tiling.step), config.query_splits) * problem.group // config.group_splits
     if config.carries_dq:
-        key_tiles = ceil_div(problem.keys, tiling.owned)
-        busiest: float = ceil_div(items // key_tiles, gpu.multiprocessors) * key_tiles * (steps + _ITEM_STEPS)
-    elif problem.density < 1 or problem.masked_by_data:
-        mean, longest = steps * problem.density + _ITEM_STEPS, steps * min(1, 2 * problem.density) + _ITEM_STEPS
-        busiest = max(longest, items / gpu.multiprocessors * mean)
-    else:
-        busiest = ceil_div(items, gpu.multiprocessors) * (steps + _ITEM_STEPS)
+        return ceil_div(owners, gpu.multiprocessors) * key_tiles * (steps + _ITEM_STEPS)
+    if problem.density == 1 and not problem.masked_by_data:
+        return ceil_div(owners * key_tiles, gpu.multiprocessors) * (steps + _ITEM_STEPS)
+    edge = steps / key_tiles / (2 if problem.density > 0.4 else 1)  # tiles under a mask's edges count in full
+    mean = min(steps, steps * problem.density + edge) + _ITEM_STEPS
+    if config.pairs_tiles:
+        return ceil_div(owners * ceil_div(key_tiles, 2), gpu.multiprocessors) * 2 * mean
+    # A band is as wide as this share of the queries. As many of its items are shorter than the rest, and level the end.
+    band = 1 - math.sqrt(max(0, 1 - 2 * problem.density))
+    longest = min(steps, steps * band + edge) + _ITEM_STEPS
+    rounds = owners * key_tiles * mean / longest / gpu.multiprocessors
+    late = max((math.ceil(rounds) - rounds) * (1 - band), straggling * min(rounds, 2))
+    return max(1, rounds + late) * longest
+
+
+def backward_estimate(
+    config: BackwardConfig, problem: Problem, gpu: Gpu, attained_rate: float, passes: int = 1, straggling: float = 0
+) -> Estimate:
+    """The time is that of the kernel for dK and dV alone.
+
+    `straggling` is the share that unequal items add to their last two rounds, as they wait for HBM.
+    """
+    tiling, busiest = config.dk_dv, _busiest_steps(config, problem, gpu, straggling)
     flops = 5 * tiling.owned * tiling.step * (problem.key_size + problem.value_size)
     step_seconds = flops * gpu.multiprocessors / (gpu.half_flops * attained_rate)
     summing = (_partial_bytes(config, problem) / gpu.bandwidth + 5e-6) * (config.splits > 1)

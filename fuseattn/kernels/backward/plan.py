@@ -81,7 +81,7 @@ def begin(call: Backward, config: BackwardConfig) -> BackwardPass:
     batch, heads, groups, queries, _ = forward.q.shape
     overhangs = any(length % SCHEDULE_TILE for length in (queries, forward.k.shape[3]))
     site = site_arguments(plan, forward, overhangs)
-    schedules = None if config.carries_dq else schedules_of(plan, forward)
+    schedules = schedules_of(plan, forward, config)
     key_size, value_size = forward.k.shape[4], forward.v.shape[4]
     sizes = key_size, power_of_two(key_size), value_size, power_of_two(value_size)
     words = row_words(forward.spec) + (not needs_row_origin(forward.spec))

@@ -8,18 +8,41 @@ from ..common.coordinates import Q_LEN, head_of
 from ..common.schedule import EMPTY, FIRST_TILE, FULL, LIST_CHUNK, PARTIAL, list_classes
 from . import config
 from .arguments import RangeLists
+from .route import list_route, visited_tiles
 
 SCHEDULE_TILE = tl.constexpr(config.SCHEDULE_TILE)
 
 
 @triton.jit
+def _neighbours(key_tile: tl.tensor, last: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor) -> tl.tuple:
+    """The previous keys at this one's last queries, the next keys one and two tiles later, and the first again."""
+    n = tl.arange(0, 4)
+    query_tile, key_tile = last + tl.where(n < 3, n, 0), key_tile + tl.where(n % 3 == 0, -1, 1)
+    return query_tile, key_tile, (query_tile < query_tiles) & (key_tile >= 0) & (key_tile < key_tiles)
+
+
+@triton.jit
+def _slides(are_visited: tl.tensor) -> tl.tensor:
+    """From the `_neighbours`: whether the previous tile of keys ends earlier, and the next just one tile later."""
+    return tl.min((are_visited == (tl.arange(0, 4) == 1)).to(tl.int32)) != 0
+
+
+@triton.jit
 def fuseattn_backward_list_tiles(
-    table: tl.tensor, classes: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor
+    table: tl.tensor, classes: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor, ascending: tl.tensor
 ) -> None:
-    """Lists, for each tile of keys, the tiles of queries that see it."""
+    """Lists, for each tile of keys, the tiles of queries that see it. `ascending` is as `RangeLists` has it."""
     owner, column = tl.program_id(0).to(tl.int64) // key_tiles, tl.program_id(0) % key_tiles
-    row = table + tl.program_id(0).to(tl.int64) * (query_tiles + FIRST_TILE)
-    list_classes(row, classes + (owner * query_tiles * key_tiles + column) * 2, 2 * key_tiles, query_tiles)
+    row = table + tl.program_id(0).to(tl.int64) * (query_tiles + FIRST_TILE + (ascending is not None))
+    classes += owner * query_tiles * key_tiles * 2
+    if ascending is None:
+        list_classes(row, classes + column * 2, 2 * key_tiles, query_tiles)
+    else:
+        visited = visited_tiles(classes + column * 2, 2 * key_tiles, query_tiles)
+        query_tile, key_tile, exists = _neighbours(column, visited.last, query_tiles, key_tiles)
+        kind = tl.load(classes + (query_tile.to(tl.int64) * key_tiles + key_tile) * 2, exists, EMPTY)
+        slides = _slides(kind != EMPTY)
+        list_route(row, classes + column * 2, 2 * key_tiles, query_tiles, visited, slides, column < ascending)
 
 
 @triton.jit
@@ -43,7 +66,7 @@ def list_by_ranges(lists: RangeLists, number: tl.tensor, captured: tl.tuple, sit
     if is_of_keys:
         line -= lists.query_tiles
         count, stride = line * 0 + lists.query_tiles, line * 0 + lists.key_tiles * 2
-        row = lists.by_key + (owner * lists.key_tiles + line) * (count + FIRST_TILE)
+        row = lists.by_key + (owner * lists.key_tiles + line) * (count + FIRST_TILE + (lists.ascending is not None))
         classes += line * 2 + 1
     else:
         count, stride = line * 0 + lists.key_tiles, line * 0 + 2
@@ -55,4 +78,11 @@ def list_by_ranges(lists: RangeLists, number: tl.tensor, captured: tl.tuple, sit
         kind = _classes_by_range(at, query_tile * SCHEDULE_TILE, key_tile * SCHEDULE_TILE, captured, site)
         tl.store(classes + tile * stride, kind)
     tl.debug_barrier()
-    list_classes(row, classes, stride, count, may_slide=is_of_keys)
+    if lists.ascending is not None:  # noqa: SIM102
+        if is_of_keys:
+            visited = visited_tiles(classes, stride, count)
+            query_tile, key_tile, exists = _neighbours(line, visited.last, lists.query_tiles, lists.key_tiles)
+            kind = _classes_by_range(at, query_tile * SCHEDULE_TILE, key_tile * SCHEDULE_TILE, captured, site)
+            list_route(row, classes, stride, count, visited, _slides(exists & (kind != EMPTY)), line < lists.ascending)
+            return
+    list_classes(row, classes, stride, count)

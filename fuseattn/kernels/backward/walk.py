@@ -1,7 +1,7 @@
 """The order in which a tile of keys visits the tiles of queries, or the other way round.
 
 The partly masked tiles come first. Each kind goes from the last tile to the first, so that under a causal mask all
-programs of a head move through the L2 cache together. A schedule may list a window's tiles in another order.
+programs of a head move through the L2 cache together. The Hopper kernel has its own order: `route.py`.
 """
 
 from typing import NamedTuple

@@ -86,23 +86,17 @@ def _hides_a_row(
 
 
 @triton.jit
-def list_classes(
-    row: tl.tensor, classes: tl.tensor, stride: tl.tensor, count: tl.tensor, may_slide: tl.tensor = None
-) -> None:
+def list_classes(row: tl.tensor, classes: tl.tensor, stride: tl.tensor, count: tl.tensor) -> None:
     """Fills a row of a schedule from the classes of its tiles. If all are empty, it lists tile zero as masked.
 
-    Each kind goes from the last tile to the first. But the full tiles of a sliding window are turned round until tile
-    n has place -n modulo their number, so that all the programs that share a tile reach it together, in the L2 cache.
+    Each kind goes from the last tile to the first.
     """
-    partial, full, last_partial, last_full = 0, 0, 0, 0
+    partial, full = 0, 0
     for chunk in range(0, count, LIST_CHUNK):
         tile = chunk + tl.arange(0, LIST_CHUNK)
         kind = tl.load(classes + tile * stride, tile < count, EMPTY)
         partial += tl.sum((kind == PARTIAL).to(tl.int32))
         full += tl.sum((kind == FULL).to(tl.int32))
-        if may_slide is not None:
-            last_partial = tl.maximum(last_partial, tl.max(tl.where(kind == PARTIAL, tile, 0)))
-            last_full = tl.maximum(last_full, tl.max(tl.where(kind == FULL, tile, 0)))
     if partial + full == 0:
         tl.store(row + FIRST_TILE, 0)
         partial = 1
@@ -113,11 +107,7 @@ def list_classes(
         tile = chunk + tl.arange(0, LIST_CHUNK)
         kind = tl.load(classes + tile * stride, tile < count, EMPTY)
         is_partial, is_full = (kind == PARTIAL).to(tl.int32), (kind == FULL).to(tl.int32)
-        among_full = full_end - tl.cumsum(is_full)
-        if may_slide is not None:
-            slides, places = may_slide & (last_full < last_partial) & (last_partial < count - 1), tl.maximum(full, 1)
-            among_full = tl.where(slides, (among_full + places - last_full % places) % places, among_full)
-        place = tl.where(kind == FULL, partial + among_full, partial_end - tl.cumsum(is_partial))
+        place = tl.where(kind == FULL, partial + full_end - tl.cumsum(is_full), partial_end - tl.cumsum(is_partial))
         tl.store(row + FIRST_TILE + place, tile, kind != EMPTY)
         partial_end -= tl.sum(is_partial)
         full_end -= tl.sum(is_full)

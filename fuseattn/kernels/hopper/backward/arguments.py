@@ -25,4 +25,5 @@ class Tiles(Walks):
     computes_d_q: bool
     d_q_exit: str  # how it then leaves the kernel: see `d_q.py`
     store_bytes: int  # of each row, in the buffer from which results are stored
+    pairs: bool  # whether a program takes a late tile of keys and then an early one
     batch_innermost: bool  # so that a bias which the batch shares is still in the L2 cache at its next use

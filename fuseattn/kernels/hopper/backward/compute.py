@@ -8,7 +8,7 @@ from ..primitives.matmuls import ROWS, zeros
 from . import split_dk_dv, split_keys
 from .d_q import load_carried, send_d_q, start_d_q
 from .results import joined, send_result
-from .state import Counts, Item, Progress, Warpgroup, Work, collect_item, first_own_key
+from .state import Counts, Item, Progress, Warpgroup, Work, collect_item, first_own_key, lap_from
 
 
 @jit
@@ -27,6 +27,14 @@ def _key_vectors(wg: Warpgroup, item: Item) -> gl.tuple:
 
 
 @jit
+def _sweep(
+    wg: Warpgroup, work: Work, progress: Progress, first: gl.tensor, first_unmasked: gl.tensor, end: gl.tensor
+) -> Progress:
+    sweep: gl.constexpr = split_keys.sweep if wg.tiles.owned > ROWS else split_dk_dv.sweep
+    return sweep(wg, work, progress, first, first_unmasked, end)
+
+
+@jit
 def _sweep_item(wg: Warpgroup, work: Work, counts: Counts) -> Progress:
     tiles: gl.constexpr = wg.tiles
     holds_both: gl.constexpr = tiles.owned > ROWS
@@ -34,7 +42,15 @@ def _sweep_item(wg: Warpgroup, work: Work, counts: Counts) -> Progress:
     d_k = [zeros(chunk.shape[1]) for chunk in k] if holds_both or wg.number == 1 else None
     d_v = [zeros(chunk.shape[1]) for chunk in v] if holds_both or wg.number == 0 else None
     progress = Progress(d_k, d_v, counts, last_place=gl.to_tensor(-1))
-    return split_keys.sweep(wg, work, progress) if holds_both else split_dk_dv.sweep(wg, work, progress)
+    first, end = work.item.steps.first, work.item.steps.end
+    if tiles.scheduled and (holds_both or wg.number == 0):
+        while first < end:
+            first_unmasked, lap_end = lap_from(first, collect_item(work.box).steps)  # read again, to spare registers
+            progress = _sweep(wg, work, progress, first, first_unmasked, lap_end)
+            first = lap_end
+    else:
+        progress = _sweep(wg, work, progress, first, work.item.steps.first_unmasked, end)
+    return progress
 
 
 @jit
@@ -67,11 +83,11 @@ def compute(wg: Warpgroup) -> None:
     counts = Counts(item_count, item_count)
     item = _take_item(wg, item_count)
     while item.steps.end >= 0:
-        work = Work(item, wg.channels.keys.slot(item_count), _key_vectors(wg, item))
+        box = mailbox(wg.channels.mailboxes, item_count)
+        work = Work(item, box, wg.channels.keys.slot(item_count), _key_vectors(wg, item))
         progress = _sweep_item(wg, work, counts)
         # Read again, so that no register need hold the item's place through its steps.
-        item = collect_item(mailbox(wg.channels.mailboxes, item_count))
-        _finish_item(wg, Work(item, work.key_slot, work.key_vectors), progress)
+        _finish_item(wg, Work(collect_item(box), box, work.key_slot, work.key_vectors), progress)
         counts = progress.counts
         item_count += 1
         item = _take_item(wg, item_count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ....cost.problem import power_of_two
 from ...backward.config import BackwardConfig
@@ -15,6 +16,8 @@ class HopperBackwardConfig(BackwardConfig):
     staged_stages: int = 0  # of a bias or mask
     adds_by_tma: bool = False  # to `dq_accum`. Straight from the registers is a little slower, but needs no buffer
     store_bytes: int = 128  # of each row of the buffer through which a warpgroup stores its results
+
+    follows_routes: ClassVar[bool] = True
 
 
 def hopper_widths(key_size: int, value_size: int) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from .config import HopperBackwardConfig, hopper_chunks, hopper_widths
 from .plan import launch_plan
 
 _ATTAINED_RATE = 0.55
+_STRAGGLING = 0.25 / 295  # for each FLOP a byte of the GPU's ridge
 _WIDE_BYTES = 208 * 1024  # of the operands and the tiles that the warpgroups exchange, for heads above 128
 
 
@@ -25,10 +26,27 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
         return
     if config := next(_fitting(problem, gpu), None):
         has_own_kernel = problem.deterministic and not config.dq_in_place
-        yield from with_splits(replace(config, dq=dq_tiling(problem, gpu)) if has_own_kernel else config, problem)
+        for split in with_splits(replace(config, dq=dq_tiling(problem, gpu)) if has_own_kernel else config, problem):
+            yield split
+            if _is_triangular(problem) and split.query_splits == 1 and problem.keys > 2 * config.dk_dv.owned:
+                yield replace(split, pairs_tiles=True)
         if config.dk_dv.owned == 128 and not config.dq_in_place:
             carrying = next(_fitting(problem, gpu, carries=True))
             yield from (one for one in with_splits(carrying, problem) if _carried_sums_are_cached(one, problem, gpu))
+
+
+def _is_triangular(problem: Problem) -> bool:
+    """As under a causal mask, with or without padding."""
+    return abs(problem.density - 0.5) < 0.03 and not problem.rows_masked_by_data
+
+
+def _straggling(config: HopperBackwardConfig, problem: Problem, gpu: Gpu) -> float:
+    """Unpaired items start a tile of queries apart. The larger that tile, the sooner it leaves the L2 cache."""
+    if not _is_triangular(problem):
+        return 0
+    width, _ = hopper_widths(problem.key_size, problem.value_size)
+    features = width * problem.group // config.group_splits
+    return _STRAGGLING * gpu.ridge * min(max((features - 192) / 320, 0), 1)
 
 
 def _carried_sums_are_cached(config: HopperBackwardConfig, problem: Problem, gpu: Gpu) -> bool:
@@ -80,7 +98,7 @@ def _fitting(problem: Problem, gpu: Gpu, carries: bool = False) -> Iterator[Hopp
 
 def estimate(config: HopperBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:
     """With what dQ takes besides: its sums are zeroed, read back and narrowed, or it has a kernel of its own."""
-    found = backward_estimate(config, problem, gpu, _ATTAINED_RATE)
+    found = backward_estimate(config, problem, gpu, _ATTAINED_RATE, straggling=_straggling(config, problem, gpu))
     summing = 0 if config.dq_in_place else 2.5 * _float32_bytes(problem) / gpu.bandwidth + LAUNCH_SECONDS
     return replace(found, seconds=found.seconds + (found.seconds / 2 if config.dq else summing))
 

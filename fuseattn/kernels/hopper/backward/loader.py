@@ -1,40 +1,52 @@
 """The loading warp: it claims tiles of keys, posts them to the warpgroups and streams the queries that they meet."""
 
-from ...backward.row_stats import CLAIMED_ITEMS, HUGE_ROWS, fetched_words, first_word
-from ...backward.walk import masked_if_huge, plan_walk, steps_of
+from ...backward.row_stats import HUGE_ROWS, fetched_words, first_word
+from ...backward.schedule import SCHEDULE_TILE
+from ...backward.walk import Walk, masked_if_huge, plan_walk
 from ...codegen.contract import Head
 from ...common.coordinates import KV_LEN, Q_LEN, kv_head
 from ..primitives.channels import hand_over, staged_corner
 from ..primitives.gluon import gl, jit, tma
 from ..primitives.mailboxes import mailbox
 from ..primitives.matmuls import ROWS
-from ..primitives.order import head_and_rank
-from .state import Item, Loader, locate_step, post_end, post_item
+from .claims import first_position, next_position, place_at
+from .state import Item, Loader, Steps, lap_from, locate_step, post_end, post_item
 
 _CLAIM_AHEAD = gl.constexpr(3)  # steps: early enough to hide the latency, late enough to balance the load
 
 
 @jit
-def _item_at(loader: Loader, position: gl.tensor) -> Item:
-    """The first keys rank first, since most queries see them."""
+def _steps_of(loader: Loader, walk: Walk, split: gl.tensor) -> Steps:
+    """One split's part of a walk. Each tile counts once for every head of Q that the item takes."""
     tiles: gl.constexpr = loader.tiles
-    batches, splits, key_tiles = loader.order.batches, loader.order.splits, loader.ranking.tiles
-    if tiles.d_q_exit == "carry":  # a split's tiles of keys are consecutive
-        split, position = (
-            position // key_tiles % splits,
-            position // key_tiles // splits * key_tiles + position % key_tiles,
-        )
+    first_full = walk.masked_steps
+    if tiles.scheduled:  # a route
+        last_word = loader.schedule.pointer + (walk.position + loader.grid.padded_queries // SCHEDULE_TILE)
+        first_full = gl.load(last_word) * (SCHEDULE_TILE // tiles.step)
+    full_end = first_full + walk.steps - masked_if_huge(walk, loader.counters, loader.site).masked_steps
+    if full_end == first_full:  # one lap is enough
+        bounds = walk.steps, walk.steps, walk.steps
+    elif full_end > walk.steps:
+        bounds = first_full * 0, full_end - walk.steps, first_full
     else:
-        split, position = position % splits, position // splits
-    owner, rank = head_and_rank(position, loader.ranking)
-    first_key = rank * tiles.owned
+        bounds = first_full, full_end, walk.steps
+    first, end = walk.steps * split // tiles.query_splits, walk.steps * (split + 1) // tiles.query_splits
+    bounds = [gl.minimum(gl.maximum(step, first), end) * tiles.heads for step in bounds]
+    return Steps(first * tiles.heads, *bounds, end * tiles.heads)
+
+
+@jit
+def _item_at(loader: Loader, position: gl.tensor) -> Item:
+    tiles: gl.constexpr = loader.tiles
+    owner, key_tile, split = place_at(loader, position)
+    first_key, batches = key_tile * tiles.owned, loader.order.batches
     if tiles.batch_innermost:
         batch, head = owner % batches, owner // batches
     else:
         batch, head = owner // loader.grid.heads, owner % loader.grid.heads
     at = Head(batch, head, split // tiles.query_splits * tiles.heads)
     walk = plan_walk(at, first_key, loader.captured[KV_LEN], loader.captured[Q_LEN], loader.schedule, tiles)
-    steps = steps_of(masked_if_huge(walk, loader.counters, loader.site), split % tiles.query_splits, tiles)
+    steps = _steps_of(loader, walk, split % tiles.query_splits)
     return Item(at, first_key, split, steps, walk.position, gl.load(loader.counters + HUGE_ROWS))
 
 
@@ -77,20 +89,9 @@ def _send_staged(loader: Loader, at: Head, first_query: gl.tensor, first_key: gl
 
 
 @jit
-def _next_position(loader: Loader, position: gl.tensor) -> gl.tensor:
-    """A program that carries dQ takes whole heads, which are equal work. Any other claims the next item."""
-    if loader.tiles.d_q_exit == "carry":
-        key_tiles = loader.ranking.tiles
-        position += 1 + gl.where((position + 1) % key_tiles == 0, (gl.num_programs(0) - 1) * key_tiles, 0)
-    else:
-        position = gl.num_programs(0) + gl.atomic_add(loader.counters + CLAIMED_ITEMS, 1, sem="relaxed")
-    return position
-
-
-@jit
 def load(loader: Loader) -> None:
     tiles: gl.constexpr = loader.tiles
-    position = gl.program_id(0) * (loader.ranking.tiles if tiles.d_q_exit == "carry" else 1)
+    position = first_position(loader, gl.program_id(0))
     count, item_count, staged_count = 0, 0, 0
     while position < loader.order.items:
         item = _item_at(loader, position)
@@ -107,11 +108,11 @@ def load(loader: Loader) -> None:
             if tiles.key_stages == 1 and step == steps.first:  # only now, since this waits for the last item to end
                 _send_item(loader, item, item_count)
             if tiles.staged_stages and step < (
-                steps.end if loader.site.unmasked_reads_staged else steps.first_unmasked
+                steps.end if loader.site.unmasked_reads_staged else lap_from(step, steps)[0]
             ):
                 _send_staged(loader, at, first_query, item.first_key, staged_count)
                 staged_count += 1
             if step == gl.maximum(end - _CLAIM_AHEAD, steps.first):
-                position = _next_position(loader, position)
+                position = next_position(loader, position)
         item_count += 1
     _send_end(loader, item_count)

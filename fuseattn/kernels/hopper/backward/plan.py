@@ -53,11 +53,12 @@ def launch_plan(config: HopperBackwardConfig, call: Backward, gpu: Gpu) -> Launc
         computes_d_q=d_q.argument is not None,
         d_q_exit=d_q.exit,
         store_bytes=config.store_bytes,
+        pairs=config.pairs_tiles,
         batch_innermost=batch_shares_a_matrix(forward.spec),
     )
     targets = {name: target_of(run, name) for name in "kv"}  # the kernel computes dV even where it is not wanted
     order, ranking = _order(config, call, width, gpu)
-    programs = min(order.items // (ranking.tiles if d_q.exit == "carry" else 1), gpu.multiprocessors)
+    programs = min(order.items // (ranking.tiles if d_q.exit == "carry" else 1 + tiles.pairs), gpu.multiprocessors)
     plan.launch(
         f"{__package__}.kernel:fuseattn_hopper_backward",
         programs,
@@ -118,8 +119,9 @@ def _in_blocks(buffer: Buffer, block: tuple[int, ...]) -> Descriptor:
 def _order(config: HopperBackwardConfig, call: Backward, width: int, gpu: Gpu) -> tuple[Order, Ranking]:
     batch, heads, groups, queries, _ = call.forward.q.shape
     tiles = ceil_div(call.forward.k.shape[3], config.dk_dv.owned)
+    tiles += tiles % 2 * config.pairs_tiles
     order = Order(batch * heads * tiles * config.splits, batch, config.splits)
-    if "query" not in find_mask(call.forward.spec.score).keep.reads or config.carries_dq:
+    if "query" not in find_mask(call.forward.spec.score).keep.reads or config.carries_dq or config.pairs_tiles:
         return order, equal_items(batch * heads, tiles)
     # Enough for one round of items, and more if their queries and `dq_accum` stay in the L2 cache.
     one_round = max(1, round(gpu.multiprocessors / (tiles * config.splits)))

@@ -6,9 +6,8 @@ A tile holds a step's queries from the `FIRST` on.
 from ...backward.row_stats import LSE_WORD, RowStats, fetched_words, number_of, vector_kind, vector_word
 from ...backward.scores import Indices, recompute_scores, score_gradients, weights_from
 from ...codegen.contract import Head, ScoreInputs
-from ...common.coordinates import KV_LEN, Q_LEN
 from ..primitives.bits import bits_of
-from ..primitives.gluon import aggregate, gl, jit
+from ..primitives.gluon import aggregate, first_two_swapped, gl, jit
 from ..primitives.matmuls import ROWS, by_row, widened, zeros
 from .state import Step, Warpgroup, Work, first_own_key
 
@@ -42,22 +41,17 @@ def _query_vector(wg: Warpgroup, step: Step, N: gl.constexpr, example: gl.tensor
 
 @jit
 def start_words(wg: Warpgroup, work: Work, at: Head, first_query: gl.tensor, MASKED: gl.constexpr) -> gl.tuple:
-    """The loads for a mask's bits, which need no scores."""
+    """The loads for a mask's bits, which need no scores. Its code is transposed, so the two lengths change places."""
     started = ()
     if MASKED and wg.site.has_words:
         key = first_own_key(wg, work.item) + gl.arange(0, ROWS, gl.SliceLayout(1, zeros(ROWS).type.layout))
-        started = at, key, first_query, wg.site.word_loads(at, key, first_query, _transposed(wg.captured))
+        started = at, key, first_query, wg.site.word_loads(at, key, first_query, first_two_swapped(wg.captured))
     return started
 
 
 @jit
 def words_of(wg: Warpgroup, started: gl.tuple) -> gl.tuple:
-    return wg.site.words(*started, _transposed(wg.captured)) if len(started) else ()
-
-
-@jit
-def _transposed(captured: gl.tuple) -> gl.tuple:
-    return (captured[KV_LEN], captured[Q_LEN]) + captured[2:]
+    return wg.site.words(*started, first_two_swapped(wg.captured)) if len(started) else ()
 
 
 @jit

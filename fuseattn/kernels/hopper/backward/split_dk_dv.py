@@ -88,13 +88,14 @@ def _take_step(wg: Warpgroup, work: Work, progress: Progress, number: gl.tensor,
 
 
 @jit
-def sweep(wg: Warpgroup, work: Work, progress: Progress) -> Progress:
-    """All of an item's steps."""
-    steps = work.item.steps
+def sweep(
+    wg: Warpgroup, work: Work, progress: Progress, first: gl.tensor, first_unmasked: gl.tensor, end: gl.tensor
+) -> Progress:
+    """A lap of an item's steps."""
     if wg.number == 0 and has_masked_steps(wg.site, wg.tiles):
-        for number in range(steps.first, steps.first_unmasked):
+        for number in range(first, first_unmasked):
             progress = _take_step(wg, work, progress, number, True)
     if wg.number == 1 or has_unmasked_steps(wg.tiles):
-        for number in range(steps.first_unmasked if wg.number == 0 else steps.first, steps.end):
+        for number in range(first_unmasked if wg.number == 0 else first, end):
             progress = _take_step(wg, work, progress, number, False)
     return progress

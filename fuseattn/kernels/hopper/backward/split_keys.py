@@ -168,11 +168,12 @@ def _take_step(
 
 
 @jit
-def sweep(wg: Warpgroup, work: Work, progress: Progress) -> Progress:
-    """All of an item's steps."""
+def sweep(
+    wg: Warpgroup, work: Work, progress: Progress, first: gl.tensor, first_unmasked: gl.tensor, end: gl.tensor
+) -> Progress:
+    """A lap of an item's steps."""
     site: gl.constexpr = wg.site
     tiles: gl.constexpr = wg.tiles
-    first, first_unmasked, end = work.item.steps
     scores = _Scores((), ())
     if has_masked_steps(site, tiles):
         if tiles.looks_ahead:

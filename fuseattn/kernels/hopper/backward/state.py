@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ...backward.arguments import RowGrid
-from ...backward.walk import Steps, step_start
+from ...backward.walk import step_start
 from ...codegen.contract import Head
 from ...common.signature import ScheduleTable
 from ..primitives.channels import Channel, hand_over
@@ -84,6 +84,16 @@ class Warpgroup:
     number: gl.constexpr
 
 
+class Steps(NamedTuple):
+    """Where each run of an item's steps begins. Any may be empty. Without a schedule, the last two are."""
+
+    first: gl.tensor  # masked
+    first_unmasked: gl.tensor
+    masked_again: gl.tensor
+    unmasked_again: gl.tensor
+    end: gl.tensor
+
+
 class Item(NamedTuple):
     """A tile of keys, with one split of the queries that see it. Steps that end at -1 say that no work is left."""
 
@@ -99,6 +109,7 @@ class Work(NamedTuple):
     """An item as a warpgroup holds it."""
 
     item: Item
+    box: gl.shared_memory_descriptor  # the mailbox that it came in
     key_slot: gl.tensor
     key_vectors: gl.tuple  # for the warpgroup's own keys
 
@@ -130,19 +141,30 @@ class Progress:
 
 @jit
 def post_item(box: gl.shared_memory_descriptor, item: Item) -> None:
-    post(box, item.at + (item.first_key, item.split) + item.steps + (item.position, item.has_huge_rows))
+    post(box, item.at + (item.first_key, item.split, item.position, item.has_huge_rows) + item.steps)
 
 
 @jit
 def post_end(box: gl.shared_memory_descriptor) -> None:
-    item = Item(Head(0, 0, 0), 0, 0, Steps(0, 0, end=-1), 0, 0)
+    item = Item(Head(0, 0, 0), 0, 0, Steps(0, 0, 0, 0, end=-1), 0, 0)
     post_item(box, item)
 
 
 @jit
 def collect_item(box: gl.shared_memory_descriptor) -> Item:
-    batch, head, group, first_key, split, first, first_unmasked, end, position, has_huge_rows = collect(box, 10)
-    return Item(Head(batch, head, group), first_key, split, Steps(first, first_unmasked, end), position, has_huge_rows)
+    words = collect(box, 12)
+    first_key, split, position, has_huge_rows = words[3:7]
+    return Item(Head(*words[:3]), first_key, split, Steps(*words[7:]), position, has_huge_rows)
+
+
+@jit
+def lap_from(first: gl.tensor, steps: Steps) -> gl.tuple:
+    """A lap is a run of masked steps and one of unmasked steps. Returns where the second begins, and where it ends."""
+    is_second = first >= steps.masked_again
+    return (
+        gl.where(is_second, steps.unmasked_again, steps.first_unmasked),
+        gl.where(is_second, steps.end, steps.masked_again),
+    )
 
 
 @jit

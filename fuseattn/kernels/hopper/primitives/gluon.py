@@ -72,6 +72,13 @@ def await_matmuls(in_flight: int, *values: Any, _semantic: Any = None) -> Any:
 
 
 @builtin
+def first_two_swapped(values: gl.tuple, _semantic: Any = None) -> gl.tuple:
+    """Joined by `+`, a tuple's constants would become plain numbers, which Triton 3.8 cannot return."""
+    first, second, *rest = values
+    return gl.tuple([second, first, *rest])
+
+
+@builtin
 def _tma_add(descriptor: Any, corner: Any, source: Any, _semantic: Any = None) -> None:
     corner = _semantic._convert_to_ir_values(corner, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, corner, source.handle)
@@ -87,6 +94,7 @@ __all__ = [
     "barrier",
     "constexpr_function",
     "fence_async_shared",
+    "first_two_swapped",
     "gl",
     "jit",
     "mbarrier",
