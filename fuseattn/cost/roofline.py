@@ -15,6 +15,7 @@ from .steps import L2_SPEEDUP, MEMORY_LATENCY
 LAUNCH_SECONDS = 2e-6
 ATTAINED_BANDWIDTH = 0.92
 _ASSUMED_DENSITY = 0.6  # of a mask that depends on data, though one row may still visit every key
+_DOCUMENTS_DENSITY = 0.2
 
 
 class Tile(NamedTuple):
@@ -54,6 +55,8 @@ class Execution:
     splits: int = 1  # of each row's keys
     stream_k: bool = False  # whether the sequences share the programs, by their lengths
     persistent: int = 0  # if programs go from tile to tile, their number on each multiprocessor
+    edge_keys: float | None = None  # that a row visits under a mask's edges but does not see, where that is known
+    l2_speedup: float = L2_SPEEDUP  # that its loads attain
     key_itemsize: int | None = None  # of K and V as the kernel reads them, if not the problem's
 
 
@@ -62,9 +65,11 @@ def roofline(run: Execution, problem: Problem, gpu: Gpu) -> Estimate:
     programs, resident = row_tiles * run.splits, max(1, run.persistent)
     longest = ceil_div(ceil_div(problem.keys, run.keys), run.splits)
     steps = float(longest)
-    density = problem.density * (_ASSUMED_DENSITY if problem.masked_by_data else 1)
+    assumed_density = _DOCUMENTS_DENSITY if problem.packs_documents else _ASSUMED_DENSITY
+    density = problem.density * (assumed_density if problem.masked_by_data else 1)
     if density < 1:  # a mask's edge crosses tiles, the more so the larger they are
-        visited = problem.keys * density + (min(run.rows / run.packed, problem.queries) + run.keys) / 2
+        edge_keys = run.edge_keys or (min(run.rows / run.packed, problem.queries) + run.keys) / 2
+        visited = problem.keys * density + edge_keys
         steps = min(steps, max(1, visited / run.keys / run.splits))
     if run.stream_k:
         longest = round(steps)
@@ -82,7 +87,7 @@ def roofline(run: Execution, problem: Problem, gpu: Gpu) -> Estimate:
     partial_bytes = programs * min(run.rows, problem.queries * run.packed) * problem.value_size * 4 * (run.splits > 1)
     key_bytes = _key_traffic(run, problem, gpu)
     from_hbm = (problem.query_bytes + key_bytes * (density if run.variant == "decode" else 1)) / bandwidth
-    from_l2 = (busiest + waves * (not run.persistent)) * tile_bytes / (bandwidth * L2_SPEEDUP / gpu.multiprocessors)
+    from_l2 = (busiest + waves * (not run.persistent)) * tile_bytes / (bandwidth * run.l2_speedup / gpu.multiprocessors)
     # With few programs resident, the loads in flight and their latency set the rate.
     rounds = max(1, programs / gpu.multiprocessors / run.occupancy)
     memory = max(from_hbm, from_l2, rounds * (steps / run.tiles_in_flight + 1) * MEMORY_LATENCY)

@@ -16,6 +16,7 @@ from ..kernels.launch_plan import KernelStep
 from . import cuda_driver
 from .miscompiles import is_miscompiled
 from .parameters import are_declared, parameters_of
+from .shared_code import share_code
 
 
 class BuildError(RuntimeError):
@@ -56,7 +57,9 @@ class Compiler:
             return cause_of(error)
 
     def compile(self, kernel: Any, step: KernelStep, args: Sequence[Any]) -> Any:
-        return kernel.run(*args, grid=step.grid, warmup=True, **dict(step.options))
+        compiled = kernel.run(*args, grid=step.grid, warmup=True, **dict(step.options))
+        share_code(compiled)
+        return compiled
 
     def load(self, compiled: Any, step: KernelStep) -> bool:
         """Onto the current device. Returns whether it can be launched directly."""

@@ -7,7 +7,9 @@ from unittest import mock
 
 import torch
 import triton
+from triton._C.libtriton import ir, nvidia
 from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import make_backend
 
 from dispatchers import unlaunched
 from fuseattn.runtime.compiler import Compiler
@@ -54,3 +56,18 @@ def spilled_bytes(kernel):
 
 def instructions(kernel):
     return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?) ;", _dump(kernel, "-sass"))
+
+
+def scratch_users(kernel):
+    """The first partition's operations to which Triton gives shared memory of their own."""
+    ir.load_dialects(context := ir.context())
+    make_backend(kernel.metadata.target).load_dialects(context)
+    with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
+        file.write(kernel.asm["ttgir"])
+        file.flush()
+        module = ir.parse_mlir_module(file.name, context)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(passes := ir.pass_manager(context), 90, 87)
+    passes.run(module, "allocate")
+    first = re.search(r"default \{(.*?)ttg\.warp_yield", str(module), re.DOTALL)[1]
+    assert "warp_group_dot" in first and "allocation.offset" in str(module)
+    return [line for line in first.splitlines() if "allocation.offset" in line]

@@ -11,7 +11,18 @@ import torch
 
 from caches import CACHES, QUANTISED_LATENT, in_pages, latent, over_cache
 from dispatchers import changed, forcing, forcing_backward, of
-from forms import ABSORBED, FORMS, LEARNED, NO_SOFTMAX, READOUTS, VOTED, with_jvp, with_readout, with_relative_shift
+from forms import (
+    ABSORBED,
+    FORMS,
+    LEARNED,
+    LONG_WINDOWS,
+    NO_SOFTMAX,
+    READOUTS,
+    VOTED,
+    with_jvp,
+    with_readout,
+    with_relative_shift,
+)
 from fuseattn.cost.gpus import GPUS
 from fuseattn.kernels import devices
 from fuseattn.passes import planning
@@ -50,6 +61,7 @@ class Case:
     residual: bool = False
     deterministic: bool = False
     carries: bool = False  # whether a backward program carries dQ through all of a head's keys
+    pairs: int = 0  # if any, it takes its tiles of keys in pairs, with so many splits of their group
     lazy: bool = False  # whether a Blackwell or portable kernel makes a lazy walk
     tangents: bool = False  # whether the program gives its forward-mode derivative too
     gpu: str = ""  # one to plan for, with Hopper's matmuls turned off
@@ -57,7 +69,7 @@ class Case:
     def __str__(self):
         words = [self.forward, self.form, "x".join(map(str, self.sizes)), str(self.dtype)[6:], self.layout, self.data]
         words += [f"backward_{self.backward}"] * bool(self.backward) + [self.gpu] * bool(self.gpu)
-        flags = ("learns", "residual", "deterministic", "carries", "lazy", "tangents")
+        flags = ("learns", "residual", "deterministic", "carries", "pairs", "lazy", "tangents")
         return "-".join(words + [flag for flag in flags if getattr(self, flag)])
 
     def build(self, device):
@@ -72,7 +84,7 @@ class Case:
             program, store = _LATENT[self.form]
             return program, (
                 q,
-                lengths[:1] if self.form == "equal" else lengths,
+                lengths[:1] if self.form.startswith("equal") else lengths,
                 value_size,
                 *store(k[:, 0], value_size),
             )
@@ -88,7 +100,7 @@ class Case:
         if self.form in CACHES:
             read, stored = CACHES[self.form](k, v)
             return over_cache(read), (q, lengths, *stored)
-        program, extras = (FORMS | VOTED | LEARNED | ABSORBED | NO_SOFTMAX)[self.form](q, k)
+        program, extras = (FORMS | VOTED | LONG_WINDOWS | LEARNED | ABSORBED | NO_SOFTMAX)[self.form](q, k)
         return with_jvp(program) if self.tangents else program, (q, k, v, *extras)
 
     def backend(self):
@@ -100,11 +112,12 @@ class Case:
         choices = {"pays_to_absorb": lambda *_: True, "pays_to_keep_residual": lambda *_: self.residual}
         choices["pays_to_read_in_place"] = lambda *_: True
         walk = {"lazy": self.lazy} if self.forward in ("blackwell", "portable") else {}
+        pairs = {"pairs_tiles": True, "group_splits": self.pairs, "query_splits": 1} if self.pairs else {}
         with (
             mock.patch.multiple(planning, **choices),
             _standing_in_for(GPUS[self.gpu]) if self.gpu else contextlib.nullcontext(),
             forcing(PLANS[self.forward], self.rank, **walk) as forward,
-            forcing_backward(self.backward, self.carries) as backward,
+            forcing_backward(self.backward, self.carries, **pairs) as backward,
         ):
             yield
         assert forward and {plan.family.name for plan in backward} == {self.backward} - {None}
@@ -174,6 +187,7 @@ _LATENT = {
     ),
     **QUANTISED_LATENT,
 }
+_LATENT |= {f"equal_{form}": _LATENT[form] for form in ("pages", "fp8_pages")}
 
 
 def _crossed(base, **axes):
@@ -302,8 +316,25 @@ GROUPS = {
         Case("hopper", "documents", (1, 12, 12), (4200, 4200), backward="hopper"),
         Case("hopper", "causal", (1, 12, 6), (4096, 4096), (256, 256), F16),
     ],
-    "shared queries": _crossed(
-        Case("sharing", "", (4, 24, 4)),
+    "paired tiles": _crossed(
+        Case("hopper", "", backward="hopper"),
+        form=("causal", "alibi", "padded_with_lowest", "softcap", "causal"),
+        heads=[(4, 16, 8), (5, 24, 4)],
+        sizes=_alike(128, 64, 256, 96),
+        lengths=_RAGGED,
+        pairs=(1, 2),
+        data=("normal", "sink", "huge"),
+    ),
+    "turned routes": _crossed(
+        Case("hopper", "", backward="hopper"),
+        form=[*LONG_WINDOWS] * 2,
+        sizes=_alike(128, 64, 256),
+        lengths=[(1280, 1280), (1101, 1296)],
+        data=("normal", "sink", "huge"),
+    ),
+    "packed heads": _crossed(
+        Case("sharing", ""),
+        heads=[(4, 24, 4), (4, 16, 4), (3, 28, 4), (6, 16, 8)],
         form=("window", "causal", "alibi", "rotary", "weights_dropped", "gate", "window_with_a_bias_for_each_head"),
         sizes=_alike(64, 128, 64),
         lengths=_RAGGED,

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 
 class Order(NamedTuple):
-    """The work items. An item is a tile of queries of one head of Q, or of one for each warpgroup."""
+    """The work items. An item has a part for each warpgroup, and a part is 64 queries of one head of Q."""
 
     items: Any
     batches: Any
     heads: Any  # of K and V
-    groups: Any  # items for each of those and each tile
+    groups: Any  # heads of Q for each of those, or one if they are packed
 
 
 class ScaleSizes(NamedTuple):
@@ -29,7 +29,7 @@ class ScaleSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiles:
-    rows: int  # queries in a work item: 64 for each warpgroup, or 64 in all if each takes a head of its own
+    rows: int  # of scores in a work item: 64 for each warpgroup
     keys: int  # in a step
     needs_bounds_check: bool  # whether a tile can reach past the last key
     schedule_rows: int  # the tile of the schedule, or both zero without one
@@ -37,6 +37,7 @@ class Tiles:
     key_size: int  # features of K
     value_size: int
     warpgroups: int  # that compute
+    packed: int  # heads of Q that the parts run through, before they go on to the next 64 queries
     stages: int  # slots in the channels of K and V
     q_stages: int  # slots in that of Q, for each warpgroup
     staged_stages: int  # likewise for a bias or mask that comes by TMA, or zero for none

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -20,6 +21,7 @@ class Registers(NamedTuple):
 # By the warpgroups that compute, and the programs on each multiprocessor.
 REGISTERS = {(2, 1): Registers(232, 40), (3, 1): Registers(160, 32), (2, 2): Registers(104, 32)}
 _WITH_A_COMPUTING_LOADER, _WITH_A_LEAN_LOADER = Registers(200, 104), Registers(240, 24)
+_WITH_A_ROOMY_LOADER = Registers(152, 56)
 
 
 def head_chunks(size: int) -> tuple[int, ...]:
@@ -50,6 +52,10 @@ class HopperConfig:
     def rows(self) -> int:
         return 64 * self.warpgroups
 
+    def spanned_queries(self, packed: int) -> float:
+        """Of a mean item, if so many heads are packed."""
+        return 64 * (1 + (self.warpgroups - math.gcd(self.warpgroups, packed)) / packed)
+
     def chunks(self, size: int) -> tuple[int, ...]:
         """How the kernel holds a head."""
         return head_chunks(size)
@@ -71,11 +77,13 @@ class HopperConfig:
         return self.needed_registers(value_size) >= 220
 
     def registers(self, value_size: int, holds_more: bool = False) -> Registers:
-        """The loader gives some up where the others would else spill."""
+        """The loader gives some up where the others would else spill, and takes some that they can spare."""
         if self.loader == "compute":
             return _WITH_A_COMPUTING_LOADER
         if self.loader == "tma" and (self.overlap_items or holds_more) and self.is_crowded(value_size):
             return _WITH_A_LEAN_LOADER
+        if self.warpgroups == 3 and self.needed_registers(value_size) <= 120:
+            return _WITH_A_ROOMY_LOADER
         return REGISTERS[self.warpgroups, self.resident]
 
     def may_overlap_items(self, problem: Problem) -> bool:

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import math
+
 from ....cost.gpus import Gpu
 from ....cost.problem import Problem
 from ....cost.roofline import Execution
-from ....cost.steps import MEMORY_LATENCY, overlapped, prologue_and_epilogue_seconds
+from ....cost.steps import overlapped, prologue_and_epilogue_seconds
 from .config import HopperConfig
 
-_ATTAINED_FLOPS = 0.81  # at the clock that the power limit then leaves
-LAZY_FLOPS, EXACT_FLOPS, _MASKED_FLOPS = 19, 36, 99  # that a warpgroup's softmax takes the time of, for each score
+_ATTAINED_FLOPS = 0.86  # at the clock that the power limit then leaves
+_TMA_SPEEDUP = 3.0  # from the L2 cache, over HBM
+# That a warpgroup takes the time of, for each score:
+LAZY_FLOPS, EXACT_FLOPS, _MASKED_FLOPS = 33, 48, 56
+_VOTING_FLOPS = {2: 2000, 3: 3000}  # for each row of a tile, to compare documents' labels. Three warpgroups spill
 _LOADER_SLOWDOWN = {"tma": 1.0, "copy": 1.15, "compute": 1.55}
-_EXPOSED = {"softmax": 0.55, "first": 1.3, "none": 1.8}  # how much of its matmuls' time a warpgroup waits, by overlap
+_EXPOSED = {"softmax": 0.66, "first": 0.66, "none": 1.46}  # how much of its matmuls' time a warpgroup waits, by overlap
+_DRAINING_SECONDS = 0.2e-6  # between items that do not overlap
 
 
 def execution(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flops: float) -> Execution:
     step = _step_seconds(config, problem, gpu, softmax_flops)
-    item = _masked_steps(config, problem) * (_step_seconds(config, problem, gpu, _MASKED_FLOPS) - step)
-    item += 20 * config.rows * problem.value_size * gpu.multiprocessors / gpu.single_flops / config.resident
-    item += MEMORY_LATENCY / 2 if config.q_stages == 1 else 0
+    packed, edge_keys = _packed_heads(config, problem), _edge_keys(config, problem)
+    masked_steps = 1 if problem.keys % config.keys or problem.masked_by_data else 0.25  # a first step seeks the maxima
+    masked_steps = 2 * edge_keys / config.keys if edge_keys else masked_steps
+    voting = _VOTING_FLOPS[config.warpgroups] / config.keys * problem.packs_documents
+    masked_step = _step_seconds(config, problem, gpu, max(_MASKED_FLOPS, softmax_flops) + voting)
+    item = masked_steps * (masked_step - step) + _DRAINING_SECONDS * (not config.overlap_items) / config.resident
+    item += 41 * config.rows * problem.value_size * gpu.multiprocessors / gpu.single_flops / config.resident
     return Execution(
         "prefill",
         config.rows,
@@ -27,7 +37,10 @@ def execution(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flops: f
         item_seconds=item + prologue_and_epilogue_seconds(problem, config.rows, gpu, config.resident),
         tiles_in_flight=config.stages,
         occupancy=config.resident,
+        packed=packed,
         persistent=config.resident,
+        edge_keys=edge_keys,
+        l2_speedup=_TMA_SPEEDUP,
         key_itemsize=config.itemsize,
     )
 
@@ -35,19 +48,31 @@ def execution(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flops: f
 def _step_seconds(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flops: float) -> float:
     """The warpgroups share the tensor cores and the ordinary ones, and each must also get through its own chain."""
     scores, speedup = 64 * config.keys, 2 // config.itemsize
-    width = sum(config.chunks(problem.key_size) + config.chunks(problem.value_size))
+    value_chunks = config.chunks(problem.value_size)
+    width = sum(config.chunks(problem.key_size) + value_chunks) + 8 * (len(value_chunks) > 1)
     matmuls = 2 * scores * width / (gpu.half_flops * speedup * _ATTAINED_FLOPS)
-    matmuls *= 1.06 if config.keys < 128 else 1  # shared memory can barely feed so narrow a product
-    of_the_site = 10.5 * speedup * problem.score_operations + 20 * problem.score_loads - 8 * bool(config.staged_stages)
-    others = (scores * (softmax_flops + of_the_site) + 64 * 1500) / gpu.single_flops
+    matmuls *= 1.09 if config.keys < 128 else 1  # shared memory can barely feed so narrow a product
+    of_the_site = 7.3 * speedup * problem.score_operations + 20 * problem.score_loads - 13 * bool(config.staged_stages)
+    others = (scores * (softmax_flops + of_the_site) + 64 * 1350) / gpu.single_flops
     warpgroups = config.warpgroups * config.resident
     chain = others + matmuls * _EXPOSED[config.overlap]
-    seconds = overlapped(6, chain, warpgroups * matmuls, warpgroups * others * 0.48) * _LOADER_SLOWDOWN[config.loader]
+    seconds = overlapped(7, chain, warpgroups * matmuls, warpgroups * others / 2) * _LOADER_SLOWDOWN[config.loader]
     return seconds * gpu.multiprocessors / config.resident
 
 
-def _masked_steps(config: HopperConfig, problem: Problem) -> float:
-    """For each tile of queries. A first step, which must find the maxima, counts as a part of one."""
-    if problem.density < 1:
-        return config.rows / config.keys + (config.rows % config.keys > 0)
-    return 1 if problem.keys % config.keys or problem.masked_by_data else 0.25
+def _packed_heads(config: HopperConfig, problem: Problem) -> int:
+    """As the plan will mostly find."""
+    has_index_mask = problem.density < 1 and not problem.masked_by_data
+    return problem.group if has_index_mask and problem.packable and config.keys < config.rows else 1
+
+
+def _edge_keys(config: HopperConfig, problem: Problem) -> float | None:
+    """Half of those in an item's masked tiles. A sparse mask is taken to have two edges, and any other one."""
+    if problem.density == 1 and not problem.packs_documents:
+        return None
+    packed = _packed_heads(config, problem)
+    spanned = min(config.spanned_queries(packed), problem.queries + 63)
+    if problem.packs_documents:  # their edges lie anywhere
+        return spanned + config.keys
+    alignment = math.gcd(config.keys, 64 if packed > 1 else config.rows)
+    return (spanned + config.keys - alignment) / (1 if problem.density < 0.4 else 2)

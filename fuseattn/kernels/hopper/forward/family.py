@@ -10,7 +10,7 @@ from typing import TypeVar
 from ....cost.gpus import Gpu
 from ....cost.limits import fits_schedule, fits_shared_memory
 from ....cost.problem import Problem, power_of_two
-from ....cost.roofline import Estimate, roofline
+from ....cost.roofline import Estimate, Tile, roofline
 from ...family import Family
 from ..primitives.tma_plan import takes_hopper
 from .config import REGISTERS, HopperConfig
@@ -79,7 +79,7 @@ def _divisions(config: _Config, problem: Problem) -> Iterator[_Config]:
 
 def estimate(config: HopperConfig, problem: Problem, gpu: Gpu) -> Estimate:
     run = execution(config, problem, gpu, LAZY_FLOPS if config.lazy else EXACT_FLOPS * problem.has_softmax)
-    return replace(roofline(run, problem, gpu), sets_schedule_tile=True)
+    return replace(roofline(run, problem, gpu), tile=Tile(config.rows, config.keys), sets_schedule_tile=True)
 
 
 HOPPER = Family("hopper", "prefill", candidates, estimate, launch_plan)

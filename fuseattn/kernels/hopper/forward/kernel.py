@@ -10,6 +10,7 @@ from ..primitives.gluon import constexpr_function, fence_async_shared, gl, jit
 from ..primitives.mailboxes import allocate_mailboxes
 from ..primitives.matmuls import ROWS
 from ..primitives.order_plan import Ranking
+from ..primitives.shared_code import shared_code_warpgroup, stand_in
 from .arguments import Order, ScaleSizes
 from .compute import compute
 from .loader import load
@@ -46,6 +47,14 @@ def _compute(wg: Warpgroup) -> None:
         compute_in_fp8(wg)
     else:
         compute(wg)
+
+
+@jit
+def _compute_for_all(wg: Warpgroup) -> None:
+    """The warps of each `stand_in` run this too."""
+    tiles: gl.constexpr = wg.tiles
+    number = shared_code_warpgroup(tiles.warpgroups, tiles.registers, tiles.loader_registers)
+    compute(Warpgroup(wg.channels, wg.outputs, wg.fp8, wg.captured, wg.schedule, wg.site, tiles, number))
 
 
 @jit
@@ -89,8 +98,8 @@ def fuseattn_hopper_prefill(
         scale_sizes = ScaleSizes(*scale_sizes)
         fp8 = Scaling(q_scales, k_scales, v_scales, scale_sizes, summing_matrix(tiles))
     loader = Loader(channels, claimed, order, Ranking(*ranking), captured, schedule, site, tiles)
-    first = Warpgroup(channels, outputs, fp8, captured, schedule, site, tiles, 0)
-    second = Warpgroup(channels, outputs, fp8, captured, schedule, site, tiles, 1)
+    first = Warpgroup(channels, outputs, fp8, captured, schedule, site, tiles, gl.to_tensor(0))
+    second = Warpgroup(channels, outputs, fp8, captured, schedule, site, tiles, gl.to_tensor(1))
     registers: gl.constexpr = tiles.registers
     fence_async_shared()
     # The lists give the warps and registers of all partitions but the first, which has the kernel's own four warps.
@@ -98,16 +107,21 @@ def fuseattn_hopper_prefill(
         gl.warp_specialize(
             [(load, (loader,)), (_compute, (first,)), (_compute, (second,))], [4, 4], [registers, registers]
         )
-    elif tiles.warpgroups == 2:
+    elif tiles.fp8:  # shared code would take a register that it lacks, and its items are long
         gl.warp_specialize(
             [(_compute, (first,)), (_compute, (second,)), (load, (loader,))],
             [4, 1],
             [registers, tiles.loader_registers],
         )
-    else:
-        third = Warpgroup(channels, outputs, fp8, captured, schedule, site, tiles, 2)
+    elif tiles.warpgroups == 2:
         gl.warp_specialize(
-            [(_compute, (first,)), (_compute, (second,)), (_compute, (third,)), (load, (loader,))],
+            [(_compute_for_all, (first,)), (stand_in, ()), (load, (loader,))],
+            [4, 1],
+            [registers, tiles.loader_registers],
+        )
+    else:
+        gl.warp_specialize(
+            [(_compute_for_all, (first,)), (stand_in, ()), (stand_in, ()), (load, (loader,))],
             [4, 4, 1],
             [registers, registers, tiles.loader_registers],
         )

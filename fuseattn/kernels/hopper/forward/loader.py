@@ -26,9 +26,9 @@ def _item_at(loader: Loader, position: gl.tensor) -> Item:
         at = Head(owner // groups % batches, owner // groups // batches, owner % groups)
     else:
         at = head_of(owner, heads, groups)
-    at = Head(at.batch, at.head, at.group * (ROWS * tiles.warpgroups // tiles.rows))
-    first = (loader.ranking.tiles - 1 - rank) * tiles.rows
-    last = gl.minimum(first + tiles.rows, loader.captured[Q_LEN]) - 1
+    first_part = (loader.ranking.tiles - 1 - rank) * tiles.warpgroups
+    at, first = Head(at.batch, at.head, at.group + first_part % tiles.packed), first_part // tiles.packed * ROWS
+    last = gl.minimum(((first_part + (tiles.warpgroups - 1)) // tiles.packed + 1) * ROWS, loader.captured[Q_LEN]) - 1
     walk = plan_walk(at, first, last, loader.captured, loader.schedule, loader.site, tiles)
     return Item(at, first, walk, q_slot=None)
 
@@ -36,9 +36,12 @@ def _item_at(loader: Loader, position: gl.tensor) -> Item:
 @jit
 def _part_of(loader: Loader, item: Item, W: gl.constexpr) -> Item:
     """A warpgroup's."""
-    is_by_head: gl.constexpr = loader.tiles.rows == ROWS
-    at = Head(item.at.batch, item.at.head, item.at.group + (W if is_by_head else 0))
-    return Item(at, item.first_query + (0 if is_by_head else W * ROWS), item.walk, q_slot=None)
+    packed: gl.constexpr = loader.tiles.packed
+    batch, head, group = item.at
+    ahead = W if packed == 1 else (group + W) // packed  # tiles of queries
+    return Item(
+        Head(batch, head, group + (W - ahead * packed)), item.first_query + ahead * ROWS, item.walk, q_slot=None
+    )
 
 
 @jit

@@ -11,15 +11,15 @@ from .state import Warpgroup
 @jit
 def await_pingpong_barrier(wg: Warpgroup) -> None:
     if wg.tiles.pingpong:
-        gl.inline_asm_elementwise(f"bar.sync {8 + wg.number}, 256; // $0", "=r", [], gl.int32, False, 1)
+        gl.inline_asm_elementwise("bar.sync $1, 256; // $0", "=r,r", [8 + wg.number], gl.int32, False, 1)
 
 
 @jit
 def signal_pingpong_barrier(wg: Warpgroup) -> None:
     """Lets the next warpgroup start."""
     if wg.tiles.pingpong:
-        following: gl.constexpr = (wg.number + 1) % wg.tiles.warpgroups
-        gl.inline_asm_elementwise(f"bar.arrive {8 + following}, 256; // $0", "=r", [], gl.int32, False, 1)
+        following = gl.where(wg.number == wg.tiles.warpgroups - 1, 0, wg.number + 1)
+        gl.inline_asm_elementwise("bar.arrive $1, 256; // $0", "=r,r", [8 + following], gl.int32, False, 1)
 
 
 @jit

@@ -74,10 +74,10 @@ def attend(plan: PlanBuilder, config: HopperConfig, call: Call, operands: Operan
         key_ratio=operands.key_ratio,
     )
     source = site_source(call.spec, setting)
-    rows = WARPGROUP_ROWS if _shares_queries(config, call, source.facts) else config.rows
-    order, ranking = _order(config, call, rows, gpu)
+    packed = call.q.shape[2] if _packs_heads(config, call, source.facts) else 1
+    order, ranking = _order(config, call, packed, gpu)
     programs = min(order.items, gpu.multiprocessors * config.resident)
-    tiles = _tiles(config, call, rows, several_rounds=order.items > programs)
+    tiles = _tiles(config, call, packed, several_rounds=order.items > programs)
     stored = [min(chunk, config.store_columns) for chunk in config.chunks(tiles.value_size)]
     counter = plan.buffer("claimed_items", (1,), torch.int32) if tiles.claim_work else 0
     if tiles.claim_work:  # the kernel may start before this step ends, and waits for it only as it reads the counter
@@ -106,8 +106,8 @@ def attend(plan: PlanBuilder, config: HopperConfig, call: Call, operands: Operan
     )
 
 
-def _tiles(config: HopperConfig, call: Call, rows: int, several_rounds: bool) -> Tiles:
-    mask, walk = find_mask(call.spec.score), key_walk(call, rows, config.keys)
+def _tiles(config: HopperConfig, call: Call, packed: int, several_rounds: bool) -> Tiles:
+    mask, walk = find_mask(call.spec.score), key_walk(call, config.rows, config.keys)
     masked, (full_start, full_stop) = mask.full is not TRUE, key_ranges(mask).full
     any_full = call.schedule is not None or full_start is not full_stop
     # Masked tiles are worth a lazy softmax where they may be many. But a row's first visible key takes the slow path,
@@ -115,7 +115,7 @@ def _tiles(config: HopperConfig, call: Call, rows: int, several_rounds: bool) ->
     if "query" in mask.keep.reads:
         loads = find(mask.keep, lambda expr: expr.op == "load")
         are_many = call.schedule is not None or any("query" in load.reads for load in loads)
-        lazy_masked = rows <= config.keys and are_many
+        lazy_masked = config.spanned_queries(packed) <= config.keys and are_many
     else:
         lazy_masked = not any_full
     registers = config.registers(call.v.shape[4], holds_more=lazy_masked and bool(key_vectors(call.spec.score)))
@@ -124,6 +124,7 @@ def _tiles(config: HopperConfig, call: Call, rows: int, several_rounds: bool) ->
         key_size=call.k.shape[4],
         value_size=call.v.shape[4],
         warpgroups=config.warpgroups,
+        packed=packed,
         stages=config.stages,
         q_stages=config.q_stages,
         staged_stages=config.staged_stages,
@@ -143,18 +144,18 @@ def _tiles(config: HopperConfig, call: Call, rows: int, several_rounds: bool) ->
     )
 
 
-def _shares_queries(config: HopperConfig, call: Call, facts: ForwardFacts) -> bool:
-    """Whether the warpgroups take the same queries of different heads, so that fewer keys lie under a mask's edges."""
+def _packs_heads(config: HopperConfig, call: Call, facts: ForwardFacts) -> bool:
+    """Whether the warpgroups take the same queries of different heads, so that a mask's edges cross fewer keys."""
     mask = find_mask(call.spec.score)
-    if call.schedule or config.keys >= config.rows or call.q.shape[2] % config.warpgroups:
+    if call.schedule or config.keys >= config.rows:
         return False
     differs_by_head = facts.vectors_read_group or any("group" in root.reads for root in mask.roots)
     return "query" in mask.keep.reads and not differs_by_head
 
 
-def _order(config: HopperConfig, call: Call, rows: int, gpu: Gpu) -> tuple[Order, Ranking]:
+def _order(config: HopperConfig, call: Call, packed: int, gpu: Gpu) -> tuple[Order, Ranking]:
     batch, heads, groups, queries, _ = call.q.shape
-    groups, tiles = groups * rows // config.rows, ceil_div(queries, rows)
+    groups, tiles = groups // packed, ceil_div(ceil_div(queries, WARPGROUP_ROWS) * packed, config.warpgroups)
     order = Order(batch * heads * groups * tiles, batch, heads, groups)
     if "query" not in find_mask(call.spec.score).keep.reads:
         return order, equal_items(batch * heads * groups, tiles)

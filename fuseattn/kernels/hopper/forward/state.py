@@ -55,7 +55,7 @@ class Warpgroup:
     schedule: ScheduleTable
     site: gl.constexpr
     tiles: gl.constexpr
-    number: gl.constexpr
+    number: gl.tensor  # not a constant, since the warpgroups share their code
 
 
 @aggregate

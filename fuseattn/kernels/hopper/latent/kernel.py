@@ -9,7 +9,7 @@ import triton.language as tl
 from ...common.signature import Operand, ScheduleTable
 from ...portable.decode.arguments import DecodeGrid, Partial
 from ...portable.decode.kernel import Results
-from ...portable.decode.stream_k import Batch, segment_of, share_of
+from ...portable.decode.stream_k import Batch, Share, segment_of, share_of
 from ..primitives.channels import allocate_barriers, allocate_channel
 from ..primitives.gluon import fence_async_shared, gl, jit
 from ..primitives.matmuls import ROWS
@@ -45,6 +45,7 @@ def fuseattn_hopper_latent(
     v: gl.tuple,
     k_tiles: gl.base_value,
     half_v_tiles: gl.base_value,
+    pieces: gl.tensor,
     out: gl.tuple,
     row_out: gl.tuple,
     partial: gl.tuple,
@@ -54,7 +55,10 @@ def fuseattn_hopper_latent(
     site: gl.constexpr,
     tiles: gl.constexpr,
 ) -> None:
-    """It takes the arguments of the portable decode kernel, but TMA descriptors for K and for half of V too."""
+    """It takes the arguments of the portable decode kernel, but TMA descriptors for K and for half of V too.
+
+    Given a number of `pieces`, the programs are fewer than those, and take them in turn.
+    """
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
     queries = Queries(
         k=gl.allocate_shared_memory(k_tiles.dtype, [ROWS, tiles.key_width], swizzled),
@@ -75,6 +79,8 @@ def fuseattn_hopper_latent(
     batch = Batch(grid, captured, ScheduleTable(*schedule))
     sequences = gl.arange(0, max(tiles.stream_k_sequences, 1), gl.BlockedLayout([1], [32], [4], [0]))
     share = share_of(sequences, batch, site, tiles)
+    if pieces is not None:
+        share = Share(share.first_sequence, gl.cdiv(pieces - gl.program_id(0), gl.num_programs(0)), *share[2:])
     results = Results(Operand(*out), Operand(*row_out), Partial(*partial), grid)
     program = Program(q, v, queries, cache, exchange, results, share, batch, site, tiles)
     fence_async_shared()

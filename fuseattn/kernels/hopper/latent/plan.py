@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ....cost.describe import unequal_sequences
 from ....cost.gpus import Gpu
 from ...call import Call
 from ...common.layouts import readable_by_tma
@@ -31,13 +32,16 @@ def launch_plan(config: LatentConfig, call: Call, gpu: Gpu) -> LaunchPlan:
     )
     split = split_keys(plan, config, call, tiles, config.gathers)
     k, v = _fetched(plan, call, "k", config.key_loader), _fetched(plan, call, "v", config.value_loader)
+    # A program that stays fetches its next piece's keys while it stores a result. Unequal pieces are left to the GPU.
+    takes_turns = split.programs > gpu.multiprocessors and unequal_sequences(call.spec, *call.q.shape[:2]) <= 1
     plan.launch(
         f"{__package__}.kernel:fuseattn_hopper_latent",
-        split.programs,
+        gpu.multiprocessors if takes_turns else split.programs,
         plan.operand("q"),
         plan.operand(v),
         descriptor(k, config.keys, key_width),
         descriptor(v, config.keys, value_width // 2),
+        split.programs if takes_turns else None,
         *split.arguments(),
         num_warps=4,
         maxnreg=config.registers.at_launch,

@@ -77,7 +77,7 @@ class Channel:
     dtype: gl.constexpr
 
     @jit
-    def slot(self, count: gl.tensor, W: gl.constexpr = 0) -> gl.tensor:
+    def slot(self, count: gl.tensor, W: gl.tensor = 0) -> gl.tensor:
         return stage_of(count, self.stages) * self.slots_per_stage + W
 
     @jit
@@ -96,7 +96,7 @@ class Channel:
         return chunks[: self.first_chunks], chunks[self.first_chunks :]
 
     @jit
-    def await_free(self, count: gl.tensor, W: gl.constexpr = 0) -> gl.tensor:
+    def await_free(self, count: gl.tensor, W: gl.tensor = 0) -> gl.tensor:
         """Returns the slot. A new barrier counts as having passed phase one, so the first round does not wait."""
         slot, phase = self.slot(count, W), self.phase(count)
         mbarrier.wait(self.free.index(slot), phase ^ 1)
@@ -113,7 +113,7 @@ class Channel:
             tma.async_copy_global_to_shared(self.sources[n], corner, filled, self.buffers[n].index(slot))
 
     @jit
-    def await_filled(self, count: gl.tensor, W: gl.constexpr = 0, pred: gl.tensor = True) -> gl.tensor:
+    def await_filled(self, count: gl.tensor, W: gl.tensor = 0, pred: gl.tensor = True) -> gl.tensor:
         """Returns the slot."""
         slot = self.slot(count, W)
         mbarrier.wait(self.filled.index(slot), self.phase(count), pred)
@@ -134,7 +134,7 @@ class Channel:
             hand_over(self.free.index(slot), pred)
 
     @jit
-    def release(self, count: gl.tensor, W: gl.constexpr = 0) -> None:
+    def release(self, count: gl.tensor, W: gl.tensor = 0) -> None:
         self.release_slot(self.slot(count, W))
 
 

@@ -17,7 +17,7 @@ def allocate_mailboxes(READERS: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @jit
-def mailbox(mailboxes: gl.shared_memory_descriptor, item_count: gl.tensor, W: gl.constexpr = 0) -> gl.base_value:
+def mailbox(mailboxes: gl.shared_memory_descriptor, item_count: gl.tensor, W: gl.tensor = 0) -> gl.base_value:
     return mailboxes.index(W * _STAGES + stage_of(item_count, _STAGES))
 
 

@@ -39,7 +39,7 @@ def rescaled(state: Softmax, decay: gl.tensor, new_max: gl.tensor) -> Softmax:
 @jit
 def row_totals(state: Softmax) -> Softmax:
     """With one sum for each row."""
-    row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), state.row_max.type.layout)
+    row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), state.row_max.type.layout, assert_trivial=True)
     return Softmax(state.weighted, state.row_max, row_sum)
 
 

@@ -106,7 +106,10 @@ def _step_at(cut: tl.tensor, span: tl.tensor, steps: tl.tensor) -> tl.tensor:
 def segment_of(
     sequence: tl.tensor, offset: tl.tensor, share: Share, batch: Batch, site: tl.constexpr, tiles: tl.constexpr
 ) -> tl.tuple:
-    """`offset` is where the share begins, from this sequence's start. Returns the segment and the next one's offset."""
+    """`offset` is where the share begins, from this sequence's start. Returns the segment and the next one's offset.
+
+    With split-K, `sequence` counts the pieces that the program has taken.
+    """
     grid = batch.grid
     if tiles.stream_k_sequences:
         at, first_row, walk = _locate(sequence, tl.program_id(0) % _columns(grid, tiles), batch, site, tiles)
@@ -116,7 +119,8 @@ def segment_of(
         offset -= span
     else:
         splits, columns = grid.parts, _columns(grid, tiles)
-        split, owner = tl.program_id(0) % splits, tl.program_id(0) // splits
+        piece = tl.program_id(0) + sequence * tl.num_programs(0)
+        split, owner = piece % splits, piece // splits
         at, first_row, walk = _locate(owner // columns, owner % columns, batch, site, tiles)
         # The first splits hold the masked tiles, so they are the ones to get fewer steps.
         each, shorter = walk.steps // splits, splits - walk.steps % splits
