@@ -15,7 +15,7 @@ from ..ir.analysis.shifts import needs_true_max
 from ..ir.analysis.tiles import key_ranges
 from ..ir.dtypes import TORCH_DTYPES, DType
 from ..ir.evaluate import fold
-from ..ir.expr import Expr, walk
+from ..ir.expr import Expr, joined_by, walk
 from ..ir.policy import Policy
 from ..ir.spec import Spec
 from ..ir.table import OPS, WEIGHT
@@ -59,7 +59,7 @@ def _describe(
         density=_density(spec, queries, keys, scalars),
         masked_by_data="load" in mask.keep.reads,
         rows_masked_by_data=any(expr.op == "load" and "query" in expr.reads for expr in walk(mask.keep)),
-        packs_documents=any(expr.op == "eq" and _compares_labels(expr) for expr in walk(mask.keep)),
+        packs_documents=any(map(_compares_labels, joined_by("logical_and", mask.keep))),
         unequal_sequences=unequal_sequences(spec, batch, heads),
         packable=not any("group" in expr.reads for expr in mask.roots),
         score_operations=sum(map(_cost, per_score)),
@@ -84,9 +84,9 @@ def unequal_sequences(spec: Spec, batch: int, heads: int) -> int:
     return 0 if "load" not in reads else batch * heads if "head" in reads else batch * ("batch" in reads)
 
 
-def _compares_labels(comparison: Expr) -> bool:
-    sides = {side.reads & {"load", "query", "key"} for side in comparison.args}
-    return sides == {frozenset({"load", "query"}), frozenset({"load", "key"})}
+def _compares_labels(condition: Expr) -> bool:
+    sides = {side.reads & {"load", "query", "key"} for side in condition.args}
+    return condition.op == "eq" and sides == {frozenset({"load", "query"}), frozenset({"load", "key"})}
 
 
 def _cost(expr: Expr) -> int:

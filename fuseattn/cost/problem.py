@@ -41,7 +41,7 @@ class Problem:
     density: float = 1.0  # the share of the scores that the mask leaves to compute
     masked_by_data: bool = False  # if so, `density` is only a bound
     rows_masked_by_data: bool = False  # whether that data differs from query to query
-    packs_documents: bool = False  # whether the mask asks if a query's label equals a key's
+    packs_documents: bool = False  # whether the mask requires a key to have its query's label
     unequal_sequences: int = 0  # their number, where each may have another number of keys to visit
     packable: bool = True  # whether a group's heads share a mask, and so can share a tile
     tma: bool = True  # whether the operands' layouts suit the copy engine
@@ -68,6 +68,11 @@ class Problem:
     @property
     def is_wide(self) -> bool:
         return not self.latent and max(self.key_size, self.value_size) > NARROW_HEAD_SIZE
+
+    @property
+    def mask_edges(self) -> int:
+        """A guess at those that a row crosses: a sparse mask is a window, and any other is causal."""
+        return 2 if self.density < 0.4 else 1
 
     @property
     def suits_lazy_walk(self) -> bool:

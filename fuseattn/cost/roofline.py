@@ -52,6 +52,7 @@ class Execution:
     tiles_in_flight: int  # of K and V, for each program
     occupancy: int  # the programs that a multiprocessor can hold
     packed: int = 1
+    packed_queries: int = 1  # of one head, that lie together in a tile
     splits: int = 1  # of each row's keys
     stream_k: bool = False  # whether the sequences share the programs, by their lengths
     persistent: int = 0  # if programs go from tile to tile, their number on each multiprocessor
@@ -61,7 +62,8 @@ class Execution:
 
 
 def roofline(run: Execution, problem: Problem, gpu: Gpu) -> Estimate:
-    row_tiles = problem.heads * (problem.group // run.packed) * ceil_div(problem.queries * run.packed, run.rows)
+    queries = ceil_div(problem.queries, run.packed_queries) * run.packed_queries
+    row_tiles = problem.heads * (problem.group // run.packed) * ceil_div(queries * run.packed, run.rows)
     programs, resident = row_tiles * run.splits, max(1, run.persistent)
     longest = ceil_div(ceil_div(problem.keys, run.keys), run.splits)
     steps = float(longest)

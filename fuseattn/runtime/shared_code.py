@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 _MARK = re.compile(r"mov\.u32 (\S+), 0; // shared code: (\d+) warpgroups, (\d+) and (\d+) registers")
+_MOVE = re.compile(r"setmaxnreg\.\w+\.sync\.aligned\.u32\s+(\d+);")
 _ENTRY = re.compile(r"^\.visible \.entry [^{]*\{", re.MULTILINE)
 _FIRST_BARRIER = 12  # above Triton's own, and the ping-pong barriers
 # Only through that shuffle does ptxas keep the warpgroup, and all that follows from it, in uniform registers.
@@ -60,11 +61,12 @@ def shared_ptx(ptx: str) -> str | None:
     for thread in re.findall(r"mov\.u32\s+(%r\d+), %own_thread;", ptx):
         ptx = re.sub(rf"and\.b32\s+(%r\d+), {thread}, 127;", r"mov.u32 \1, %tid.x; and.b32 \1, \1, 127;", ptx)
     ptx, barriers = re.subn(r"\bbar\.sync\s+0, 128;", "bar.sync %own_barrier, 128;", ptx)
-    ptx = re.sub(r"setmaxnreg\.\w+\.sync\.aligned\.u32\s+(\d+);", move, ptx)
+    ptx = _MOVE.sub(move, ptx)
     header = _HEADER.format(warpgroups=warpgroups, first_barrier=_FIRST_BARRIER)
     ptx, entries = _ENTRY.subn(lambda found: found[0] + header, ptx)
     is_left = re.search(r"\bbar(rier)?\.[\w.]+\s+0\b|%warpid", ptx)
-    if is_left or not barriers or entries != 1 or not all(f"aligned.u32 {count};" in ptx for count in moves):
+    has_moves = loading in _MOVE.findall(ptx) and _MOVE.findall(mark.string[: mark.start()])[-1:] == [computing]
+    if is_left or not (barriers and entries == 1 and has_moves):
         raise RuntimeError("this version of Triton lays out a kernel's partitions in an unknown way")
     return ptx
 

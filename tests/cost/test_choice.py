@@ -1,13 +1,18 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dispatchers import after_each
 from fuseattn.cost.gpus import GPUS
 from fuseattn.cost.problem import Problem
+from fuseattn.kernels.call import Call
 from fuseattn.kernels.hopper.forward.config import head_chunks
+from fuseattn.kernels.problems import problem_of
 from fuseattn.runtime.families import of_families, ranked
+from support import Recording, positions, qkv, scores
 
 H100 = GPUS["H100"]
 PREFILL = Problem(heads=16, group=4, queries=4096, keys=4096, key_size=128, value_size=128, itemsize=2)
@@ -110,6 +115,26 @@ def test_a_window_whose_items_just_pass_a_round_is_split():
     window = replace(PREFILL, heads=5, density=0.117)
     assert ranked(window, H100, "backward")[0].config.splits > 1
     assert ranked(replace(window, heads=4), H100, "backward")[0].config.splits == 1
+
+
+@pytest.mark.parametrize("queries, group", [(8, 16), (16, 8), (32, 4)])
+def test_a_few_causal_queries_of_grouped_heads_cost_prefill_a_whole_part_each(queries, group):
+    problem = replace(PREFILL, heads=256, group=group, queries=queries, density=0.99)
+    assert ranked(problem, H100)[0].family.name == "decode"
+    hopper, full = (ranked(replace(problem, queries=n), H100, select=of_families(["hopper"])) for n in (queries, 64))
+    assert hopper[0].estimate.seconds > 0.95 * full[0].estimate.seconds
+
+
+@pytest.mark.parametrize("join, packs", [(torch.logical_and, True), (torch.logical_or, False)])
+def test_labels_make_documents_only_where_they_narrow_the_mask(join, packs):
+    def program(q, k, v, ids):
+        i, j = positions(q, k)
+        return scores(q, k).where(join(j <= i, ids[:, None] == ids), -torch.inf).softmax(-1) @ v
+
+    problems = []
+    with after_each(Call, lambda call: problems.append(problem_of(call))):
+        torch.compile(program, backend=Recording())(*qkv(), torch.arange(37) // 9)
+    assert [problem.packs_documents for problem in problems] == [packs]
 
 
 def test_head_chunks():

@@ -69,7 +69,7 @@ def _busiest_steps(config: BackwardConfig, problem: Problem, gpu: Gpu, stragglin
         return ceil_div(owners, gpu.multiprocessors) * key_tiles * (steps + _ITEM_STEPS)
     if problem.density == 1 and not problem.masked_by_data:
         return ceil_div(owners * key_tiles, gpu.multiprocessors) * (steps + _ITEM_STEPS)
-    edge = steps / key_tiles / (2 if problem.density > 0.4 else 1)  # tiles under a mask's edges count in full
+    edge = steps / key_tiles * problem.mask_edges / 2  # tiles under a mask's edges count in full
     mean = min(steps, steps * problem.density + edge) + _ITEM_STEPS
     if config.pairs_tiles:
         return ceil_div(owners * ceil_div(key_tiles, 2), gpu.multiprocessors) * 2 * mean

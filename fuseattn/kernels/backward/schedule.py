@@ -15,7 +15,14 @@ SCHEDULE_TILE = tl.constexpr(config.SCHEDULE_TILE)
 
 @triton.jit
 def _neighbours(key_tile: tl.tensor, last: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor) -> tl.tuple:
-    """The previous keys at this one's last queries, the next keys one and two tiles later, and the first again."""
+    """Tiles of scores, and whether each exists. Triton wants four. `last` is the last tile of queries that sees ours.
+
+    | n | Tile of keys | Tile of queries | A sliding window visits it |
+    |---|---|---|---|
+    | 0 and 3 | The previous | `last` | No |
+    | 1 | The next | `last + 1` | Yes |
+    | 2 | The next | `last + 2` | No |
+    """
     n = tl.arange(0, 4)
     query_tile, key_tile = last + tl.where(n < 3, n, 0), key_tile + tl.where(n % 3 == 0, -1, 1)
     return query_tile, key_tile, (query_tile < query_tiles) & (key_tile >= 0) & (key_tile < key_tiles)
@@ -23,7 +30,7 @@ def _neighbours(key_tile: tl.tensor, last: tl.tensor, query_tiles: tl.tensor, ke
 
 @triton.jit
 def _slides(are_visited: tl.tensor) -> tl.tensor:
-    """From the `_neighbours`: whether the previous tile of keys ends earlier, and the next just one tile later."""
+    """Of the `_neighbours`."""
     return tl.min((are_visited == (tl.arange(0, 4) == 1)).to(tl.int32)) != 0
 
 

@@ -10,13 +10,13 @@ from ..primitives.gluon import gl, jit, tma
 from ..primitives.mailboxes import mailbox
 from ..primitives.matmuls import ROWS
 from .claims import first_position, next_position, place_at
-from .state import Item, Loader, Steps, lap_from, locate_step, post_end, post_item
+from .state import Item, Loader, Runs, lap_from, locate_step, post_end, post_item
 
 _CLAIM_AHEAD = gl.constexpr(3)  # steps: early enough to hide the latency, late enough to balance the load
 
 
 @jit
-def _steps_of(loader: Loader, walk: Walk, split: gl.tensor) -> Steps:
+def _runs_of(loader: Loader, walk: Walk, split: gl.tensor) -> Runs:
     """One split's part of a walk. Each tile counts once for every head of Q that the item takes."""
     tiles: gl.constexpr = loader.tiles
     first_full = walk.masked_steps
@@ -26,13 +26,13 @@ def _steps_of(loader: Loader, walk: Walk, split: gl.tensor) -> Steps:
     full_end = first_full + walk.steps - masked_if_huge(walk, loader.counters, loader.site).masked_steps
     if full_end == first_full:  # one lap is enough
         bounds = walk.steps, walk.steps, walk.steps
-    elif full_end > walk.steps:
+    elif full_end > walk.steps:  # the full tiles wrap round, so the first run is empty
         bounds = first_full * 0, full_end - walk.steps, first_full
     else:
         bounds = first_full, full_end, walk.steps
     first, end = walk.steps * split // tiles.query_splits, walk.steps * (split + 1) // tiles.query_splits
     bounds = [gl.minimum(gl.maximum(step, first), end) * tiles.heads for step in bounds]
-    return Steps(first * tiles.heads, *bounds, end * tiles.heads)
+    return Runs(first * tiles.heads, *bounds, end * tiles.heads)
 
 
 @jit
@@ -46,7 +46,7 @@ def _item_at(loader: Loader, position: gl.tensor) -> Item:
         batch, head = owner // loader.grid.heads, owner % loader.grid.heads
     at = Head(batch, head, split // tiles.query_splits * tiles.heads)
     walk = plan_walk(at, first_key, loader.captured[KV_LEN], loader.captured[Q_LEN], loader.schedule, tiles)
-    steps = _steps_of(loader, walk, split % tiles.query_splits)
+    steps = _runs_of(loader, walk, split % tiles.query_splits)
     return Item(at, first_key, split, steps, walk.position, gl.load(loader.counters + HUGE_ROWS))
 
 

@@ -84,7 +84,7 @@ class Warpgroup:
     number: gl.constexpr
 
 
-class Steps(NamedTuple):
+class Runs(NamedTuple):
     """Where each run of an item's steps begins. Any may be empty. Without a schedule, the last two are."""
 
     first: gl.tensor  # masked
@@ -100,7 +100,7 @@ class Item(NamedTuple):
     at: Head  # the first of the heads of Q that it takes
     first_key: gl.tensor
     split: gl.tensor
-    steps: Steps
+    steps: Runs
     position: gl.tensor  # of its walk
     has_huge_rows: gl.tensor  # anywhere in the call: see `backward/row_stats.py`
 
@@ -146,7 +146,7 @@ def post_item(box: gl.shared_memory_descriptor, item: Item) -> None:
 
 @jit
 def post_end(box: gl.shared_memory_descriptor) -> None:
-    item = Item(Head(0, 0, 0), 0, 0, Steps(0, 0, 0, 0, end=-1), 0, 0)
+    item = Item(Head(0, 0, 0), 0, 0, Runs(0, 0, 0, 0, end=-1), 0, 0)
     post_item(box, item)
 
 
@@ -154,11 +154,11 @@ def post_end(box: gl.shared_memory_descriptor) -> None:
 def collect_item(box: gl.shared_memory_descriptor) -> Item:
     words = collect(box, 12)
     first_key, split, position, has_huge_rows = words[3:7]
-    return Item(Head(*words[:3]), first_key, split, Steps(*words[7:]), position, has_huge_rows)
+    return Item(Head(*words[:3]), first_key, split, Runs(*words[7:]), position, has_huge_rows)
 
 
 @jit
-def lap_from(first: gl.tensor, steps: Steps) -> gl.tuple:
+def lap_from(first: gl.tensor, steps: Runs) -> gl.tuple:
     """A lap is a run of masked steps and one of unmasked steps. Returns where the second begins, and where it ends."""
     is_second = first >= steps.masked_again
     return (

@@ -38,6 +38,7 @@ def execution(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flops: f
         tiles_in_flight=config.stages,
         occupancy=config.resident,
         packed=packed,
+        packed_queries=64,
         persistent=config.resident,
         edge_keys=edge_keys,
         l2_speedup=_TMA_SPEEDUP,
@@ -61,13 +62,13 @@ def _step_seconds(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flop
 
 
 def _packed_heads(config: HopperConfig, problem: Problem) -> int:
-    """As the plan will mostly find."""
+    """The plan decides, from the code of the score. This misses only key vectors that differ by head."""
     has_index_mask = problem.density < 1 and not problem.masked_by_data
     return problem.group if has_index_mask and problem.packable and config.keys < config.rows else 1
 
 
 def _edge_keys(config: HopperConfig, problem: Problem) -> float | None:
-    """Half of those in an item's masked tiles. A sparse mask is taken to have two edges, and any other one."""
+    """Half of those in an item's masked tiles."""
     if problem.density == 1 and not problem.packs_documents:
         return None
     packed = _packed_heads(config, problem)
@@ -75,4 +76,4 @@ def _edge_keys(config: HopperConfig, problem: Problem) -> float | None:
     if problem.packs_documents:  # their edges lie anywhere
         return spanned + config.keys
     alignment = math.gcd(config.keys, 64 if packed > 1 else config.rows)
-    return (spanned + config.keys - alignment) / (1 if problem.density < 0.4 else 2)
+    return (spanned + config.keys - alignment) * problem.mask_edges / 2
