@@ -59,7 +59,7 @@ def _describe(
         density=_density(spec, queries, keys, scalars),
         masked_by_data="load" in mask.keep.reads,
         rows_masked_by_data=any(expr.op == "load" and "query" in expr.reads for expr in walk(mask.keep)),
-        packs_documents=any(map(_compares_labels, joined_by("logical_and", mask.keep))),
+        packs_documents=2 * queries > keys and any(map(_compares_labels, joined_by("logical_and", mask.keep))),
         unequal_sequences=unequal_sequences(spec, batch, heads),
         packable=not any("group" in expr.reads for expr in mask.roots),
         score_operations=sum(map(_cost, per_score)),
@@ -90,7 +90,7 @@ def _compares_labels(condition: Expr) -> bool:
 
 
 def _cost(expr: Expr) -> int:
-    if expr.op in ("sub", "cast") and expr.reads == {"query", "key"}:  # a distance: a constant from a row's first
+    if expr.op in ("add", "cast") and expr.reads == {"query", "key"}:  # a distance: a constant from a row's first
         return 0
     return _SPECIAL_FUNCTION if expr.op in OPS and OPS[expr.op].costly else int(expr.op != WEIGHT)
 

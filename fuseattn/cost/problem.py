@@ -41,7 +41,7 @@ class Problem:
     density: float = 1.0  # the share of the scores that the mask leaves to compute
     masked_by_data: bool = False  # if so, `density` is only a bound
     rows_masked_by_data: bool = False  # whether that data differs from query to query
-    packs_documents: bool = False  # whether the mask requires a key to have its query's label
+    packs_documents: bool = False  # whether the mask of a self-attention asks for keys with their query's label
     unequal_sequences: int = 0  # their number, where each may have another number of keys to visit
     packable: bool = True  # whether a group's heads share a mask, and so can share a tile
     tma: bool = True  # whether the operands' layouts suit the copy engine

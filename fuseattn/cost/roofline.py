@@ -14,8 +14,7 @@ from .steps import L2_SPEEDUP, MEMORY_LATENCY
 
 LAUNCH_SECONDS = 2e-6
 ATTAINED_BANDWIDTH = 0.92
-_ASSUMED_DENSITY = 0.6  # of a mask that depends on data, though one row may still visit every key
-_DOCUMENTS_DENSITY = 0.2
+ASSUMED_DENSITY = 0.6  # of a mask that depends on data, though one row may still visit every key
 
 
 class Tile(NamedTuple):
@@ -57,6 +56,7 @@ class Execution:
     stream_k: bool = False  # whether the sequences share the programs, by their lengths
     persistent: int = 0  # if programs go from tile to tile, their number on each multiprocessor
     edge_keys: float | None = None  # that a row visits under a mask's edges but does not see, where that is known
+    assumed_density: float = ASSUMED_DENSITY
     l2_speedup: float = L2_SPEEDUP  # that its loads attain
     key_itemsize: int | None = None  # of K and V as the kernel reads them, if not the problem's
 
@@ -67,8 +67,7 @@ def roofline(run: Execution, problem: Problem, gpu: Gpu) -> Estimate:
     programs, resident = row_tiles * run.splits, max(1, run.persistent)
     longest = ceil_div(ceil_div(problem.keys, run.keys), run.splits)
     steps = float(longest)
-    assumed_density = _DOCUMENTS_DENSITY if problem.packs_documents else _ASSUMED_DENSITY
-    density = problem.density * (assumed_density if problem.masked_by_data else 1)
+    density = problem.density * (run.assumed_density if problem.masked_by_data else 1)
     if density < 1:  # a mask's edge crosses tiles, the more so the larger they are
         edge_keys = run.edge_keys or (min(run.rows / run.packed, problem.queries) + run.keys) / 2
         visited = problem.keys * density + edge_keys

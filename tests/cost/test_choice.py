@@ -137,6 +137,12 @@ def test_labels_make_documents_only_where_they_narrow_the_mask(join, packs):
     assert [problem.packs_documents for problem in problems] == [packs]
 
 
+@pytest.mark.parametrize("length, size, operations", [(1024, 64, 1), (1024, 128, 6), (4096, 64, 6), (4096, 128, 6)])
+def test_documents_take_the_hopper_kernel_since_they_may_be_long(length, size, operations):
+    problem = Problem(64, 1, length, length, size, size, 2, 0.5, masked_by_data=True, packs_documents=True)
+    assert ranked(replace(problem, score_operations=operations), H100)[0].family.name == "hopper"
+
+
 def test_head_chunks():
     assert [head_chunks(n) for n in (8, 40, 64, 72, 96, 104, 192)] == [
         (16,), (32, 16), (64,), (64, 16), (64, 32), (128,), (128, 64),

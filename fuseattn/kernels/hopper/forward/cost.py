@@ -6,7 +6,7 @@ import math
 
 from ....cost.gpus import Gpu
 from ....cost.problem import Problem
-from ....cost.roofline import Execution
+from ....cost.roofline import ASSUMED_DENSITY, Execution
 from ....cost.steps import overlapped, prologue_and_epilogue_seconds
 from .config import HopperConfig
 
@@ -14,7 +14,9 @@ _ATTAINED_FLOPS = 0.86  # at the clock that the power limit then leaves
 _TMA_SPEEDUP = 3.0  # from the L2 cache, over HBM
 # That a warpgroup takes the time of, for each score:
 LAZY_FLOPS, EXACT_FLOPS, _MASKED_FLOPS = 33, 48, 56
-_VOTING_FLOPS = {2: 2000, 3: 3000}  # for each row of a tile, to compare documents' labels. Three warpgroups spill
+_VOTING_FLOPS = {2: 1500, 3: 3000}  # for each row of a tile, to compare documents' labels. Three warpgroups spill
+# The tile is chosen for short documents. Other families get no such hope, since on long ones they would lose most.
+_DOCUMENTS_DENSITY = 0.2
 _LOADER_SLOWDOWN = {"tma": 1.0, "copy": 1.15, "compute": 1.55}
 _EXPOSED = {"softmax": 0.66, "first": 0.66, "none": 1.46}  # how much of its matmuls' time a warpgroup waits, by overlap
 _DRAINING_SECONDS = 0.2e-6  # between items that do not overlap
@@ -24,7 +26,7 @@ def execution(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flops: f
     step = _step_seconds(config, problem, gpu, softmax_flops)
     packed, edge_keys = _packed_heads(config, problem), _edge_keys(config, problem)
     masked_steps = 1 if problem.keys % config.keys or problem.masked_by_data else 0.25  # a first step seeks the maxima
-    masked_steps = 2 * edge_keys / config.keys if edge_keys else masked_steps
+    masked_steps = min(2 * edge_keys, problem.keys) / config.keys if edge_keys else masked_steps
     voting = _VOTING_FLOPS[config.warpgroups] / config.keys * problem.packs_documents
     masked_step = _step_seconds(config, problem, gpu, max(_MASKED_FLOPS, softmax_flops) + voting)
     item = masked_steps * (masked_step - step) + _DRAINING_SECONDS * (not config.overlap_items) / config.resident
@@ -41,6 +43,7 @@ def execution(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flops: f
         packed_queries=64,
         persistent=config.resident,
         edge_keys=edge_keys,
+        assumed_density=_DOCUMENTS_DENSITY if problem.packs_documents else ASSUMED_DENSITY,
         l2_speedup=_TMA_SPEEDUP,
         key_itemsize=config.itemsize,
     )

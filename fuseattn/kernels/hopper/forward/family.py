@@ -78,7 +78,7 @@ def _divisions(config: _Config, problem: Problem) -> Iterator[_Config]:
 
 
 def estimate(config: HopperConfig, problem: Problem, gpu: Gpu) -> Estimate:
-    run = execution(config, problem, gpu, LAZY_FLOPS if config.lazy else EXACT_FLOPS * problem.has_softmax)
+    run = execution(config, problem, gpu, EXACT_FLOPS if problem.has_softmax and not config.lazy else LAZY_FLOPS)
     return replace(roofline(run, problem, gpu), tile=Tile(config.rows, config.keys), sets_schedule_tile=True)
 
 
