@@ -14,7 +14,7 @@ _ATTAINED_FLOPS = 0.86  # at the clock that the power limit then leaves
 _TMA_SPEEDUP = 3.0  # from the L2 cache, over HBM
 # That a warpgroup takes the time of, for each score:
 LAZY_FLOPS, EXACT_FLOPS, _MASKED_FLOPS = 33, 48, 56
-_VOTING_FLOPS = {2: 1500, 3: 3000}  # for each row of a tile, to compare documents' labels. Three warpgroups spill
+_VOTING_FLOPS = {2: 2100, 3: 3200}  # for each row of a tile, to compare documents' labels. Three warpgroups spill
 # The tile is chosen for short documents. Other families get no such hope, since on long ones they would lose most.
 _DOCUMENTS_DENSITY = 0.2
 _LOADER_SLOWDOWN = {"tma": 1.0, "copy": 1.15, "compute": 1.55}

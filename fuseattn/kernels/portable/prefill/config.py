@@ -63,7 +63,8 @@ class PortableConfig:
     def step_seconds(self, problem: Problem, gpu: Gpu) -> float:
         rate = peak_flops(problem, gpu) * 0.575
         matmuls = self.step_flops(problem) / (rate if self.rows >= 64 else rate / 2)
-        each_score = 22 - _LAZY_SAVING * self.lazy + 2 * problem.score_operations + 16 * problem.score_loads
+        loads = problem.score_loads + problem.packs_documents  # it compares their labels for each score
+        each_score = 22 - _LAZY_SAVING * self.lazy + 2 * problem.score_operations + 16 * loads
         split = self.keys * (self.rows + problem.key_size + problem.value_size) * (problem.itemsize == 4)
         softmax = (self.rows * self.keys * each_score + split * _SPLIT_FLOPS) / gpu.single_flops
         fixed = max(self.rows, 32) * 900 / gpu.single_flops
