@@ -16,7 +16,7 @@ from ..kernels.launch_plan import KernelStep
 from . import cuda_driver
 from .miscompiles import is_miscompiled
 from .parameters import are_declared, parameters_of
-from .shared_code import share_code
+from .reassembly import reassemble
 
 
 class BuildError(RuntimeError):
@@ -58,7 +58,7 @@ class Compiler:
 
     def compile(self, kernel: Any, step: KernelStep, args: Sequence[Any]) -> Any:
         compiled = kernel.run(*args, grid=step.grid, warmup=True, **dict(step.options))
-        share_code(compiled)
+        reassemble(compiled)
         return compiled
 
     def load(self, compiled: Any, step: KernelStep) -> bool:

@@ -16,10 +16,7 @@ only trivial conversions of layout.
 
 from __future__ import annotations
 
-import hashlib
 import re
-from pathlib import Path
-from typing import Any
 
 _MARK = re.compile(r"mov\.u32 (\S+), 0; // shared code: (\d+) warpgroups, (\d+) and (\d+) registers")
 _MOVE = re.compile(r"setmaxnreg\.\w+\.sync\.aligned\.u32\s+(\d+);")
@@ -37,13 +34,6 @@ setp.lt.u32 %computes, %own_warpgroup, {warpgroups};
 selp.b32 %thread_bits, 127, 1023, %computes;
 and.b32 %own_thread, %own_thread, %thread_bits;
 """
-
-
-def share_code(compiled: Any) -> None:
-    """Replaces the binary of a kernel that asks for it, before it is loaded."""
-    if (ptx := shared_ptx(compiled.asm["ptx"])) is not None:
-        compiled.kernel = compiled.asm["cubin"] = _assembled(ptx, compiled)
-        compiled.asm["ptx"] = ptx
 
 
 def shared_ptx(ptx: str) -> str | None:
@@ -69,15 +59,3 @@ def shared_ptx(ptx: str) -> str | None:
     if is_left or not (barriers and entries == 1 and has_moves):
         raise RuntimeError("this version of Triton lays out a kernel's partitions in an unknown way")
     return ptx
-
-
-def _assembled(ptx: str, compiled: Any) -> bytes:
-    from triton.compiler.compiler import make_backend
-    from triton.runtime.cache import get_cache_manager
-
-    metadata, name = compiled.metadata, f"{compiled.name}.cubin"
-    cache = get_cache_manager(hashlib.sha256((compiled.hash + ptx).encode()).hexdigest())
-    if (path := cache.get_file(name)) is None:
-        cubin = make_backend(metadata.target).make_cubin(ptx, metadata._asdict(), metadata, metadata.target.arch)
-        path = cache.put(cubin, name)
-    return Path(path).read_bytes()

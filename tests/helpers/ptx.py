@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _KINDS = {
     "signal": r"mbarrier\.arrive\.shared",  # with `expect_tx` it is the loader's, and TMA completes it
+    "arrival of a warp": r"mbarrier\.arrive\.release",
     "bulk store": r"cp\.(reduce\.)?async\.bulk\.tensor\.\dd\.global",
     "fence": r"fence\.proxy\.async",
     "barrier": r"bar(rier)?(\.warp)?\.sync",
@@ -49,5 +50,5 @@ def hand_overs(events):
             fenced = True
         elif event.kind == "barrier":
             met = fenced
-        else:
+        elif event.kind != "arrival of a warp":
             yield event, met

@@ -30,10 +30,10 @@ def assert_fenced(kernel):
 
     events = ptx.events(kernel.asm["ptx"])
     signals = list(ptx.hand_overs(events))
+    by_warps = [event for event in events if event.kind == "arrival of a warp"]
     unfenced = [signal.origins[0] for signal, is_fenced in signals if not is_fenced]
-    assert len(signals) >= 6 and all(ptx.lies_in(origin, channels.Channel.release_slot) for origin in unfenced), (
-        unfenced
-    )
+    assert not unfenced and len(signals) + len(by_warps) >= 6
+    assert by_warps and all(event.passes_through(channels.Channel.release_slot) for event in by_warps)
     fenced_release = any(
         signal.passes_through(channels.Channel.release_slot) and signal.passes_through(channels.hand_over)
         for signal, _ in signals
@@ -78,6 +78,16 @@ def test_a_kernel_whose_code_cannot_be_shared_is_refused():
     assert shared_ptx(text) is None
     with pytest.raises(RuntimeError, match="partitions in an unknown way"):
         shared_ptx(marked + "bar.sync 0, 128; bar.sync 0;")
+
+
+@pytest.mark.parametrize("trains, most", [(False, 2), (True, 3)])
+def test_a_step_has_few_barriers(trains, most):
+    """Forward, those of the ping-pong. Backward, one for dS and two for dQ."""
+    kernels = compiled("causal", "H100", 3072, 3072, 128, trains=trains)
+    code = cross.instructions([kernel for kernel in kernels if "hopper" in kernel.name][-1])
+    jumps = [(int(line.split()[-1], 16) // 16, n) for n, line in enumerate(code) if re.match(r"@.* BRA 0x", line)]
+    loops = [code[start:end] for start, end in jumps if any("HGMMA" in line for line in code[start:end])]
+    assert 0 < sum(line.startswith("BAR.") for line in min(loops, key=len)) <= most
 
 
 def test_the_softmax_runs_while_a_matmul_is_in_flight():

@@ -6,6 +6,7 @@
 from typing import Any, NamedTuple
 
 from ...backward.row_stats import DELTA_WORD
+from ..primitives.barriers import store_without_waiting
 from ..primitives.gluon import await_matmuls, constexpr_function, gl, jit
 from ..primitives.matmuls import ROWS, as_operand
 from .d_q import give_up_d_q, load_carried, place_of, start_adding_d_q, start_d_q
@@ -88,6 +89,7 @@ def _gradients(
 def _share_d_scores(wg: Warpgroup, parts: gl.tuple, count: gl.tensor) -> None:
     wg.exchange.await_turn(count, wg.number)
     buffer = wg.exchange.buffers.index(count & 1).slice(wg.number * ROWS, ROWS)
+    store_without_waiting()  # all warps met at the end of the last step, after their last product with this tile
     for n in gl.static_range(len(parts)):
         buffer.slice(n * parts[n].shape[1], parts[n].shape[1], dim=1).store(parts[n])
     wg.exchange.end_turn(wg.number)

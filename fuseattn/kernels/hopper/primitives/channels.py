@@ -10,6 +10,7 @@ in phase n // stages % 2.
 from collections.abc import Iterable
 
 from ...codegen.contract import Head
+from .barriers import WARPS, arrive_by_warps
 from .gluon import aggregate, barrier, constexpr_function, fence_async_shared, gl, jit, mbarrier, tma
 
 
@@ -129,7 +130,7 @@ class Channel:
     def release_slot(self, slot: gl.tensor, pred: gl.tensor = True) -> None:
         """The one way to free a slot. A matmul that has ended needs no fence, which would cost 1 to 2%."""
         if self.only_matmuls:
-            mbarrier.arrive(self.free.index(slot), pred=pred)
+            arrive_by_warps(self.free.index(slot), pred)
         else:
             hand_over(self.free.index(slot), pred)
 
@@ -152,7 +153,7 @@ def allocate_channel(
     sources = first if second is None else first + second
     slots: gl.constexpr = STAGES * SLOTS_PER_STAGE
     buffers = allocate_buffers(sources, slots, HEIGHT)
-    filled, free = allocate_barriers(slots, 1), allocate_barriers(slots, READERS)
+    filled, free = allocate_barriers(slots, 1), allocate_barriers(slots, READERS * WARPS if ONLY_MATMULS else READERS)
     return Channel(sources, buffers, filled, free, len(first), STAGES, SLOTS_PER_STAGE, ONLY_MATMULS, sources[0].dtype)
 
 
