@@ -26,7 +26,7 @@ def bucket(distance: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    group: str  # standard, variant, decode, train, train-more, or with "untuned" in it, which no tuning has seen
+    group: str  # one that starts with "train" times both passes. Tune nothing on untuned-flash or train-untuned
     batch: int
     heads: int
     kv_heads: int
