@@ -67,8 +67,9 @@ def with_fewer_barriers(ptx: str) -> str:
 
 
 def _arrival_of_each_warp(found: re.Match[str]) -> str:
+    """`elect.sync` orders no accesses, so the warp's barrier puts the other lanes' before the arrival."""
     return (
-        f"{found['between']}{{ .reg .pred %arrives; elect.sync _|%arrives, -1; "
+        f"{found['between']}{{ .reg .pred %arrives; bar.warp.sync -1; elect.sync _|%arrives, -1; "
         f"setp.ne.and.b32 %arrives, {found['condition']}, 0, %arrives; "
         f"@%arrives mbarrier.arrive.release.cta.shared::cta.b64 _, {found['address']}; }}"
     )

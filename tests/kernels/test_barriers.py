@@ -98,7 +98,7 @@ def test_conflicting_accesses_stay_apart_round_a_loop(seed):
 
 def test_each_warp_arrives_for_itself_and_a_second_pass_changes_nothing():
     text = with_fewer_barriers("\n".join([LINES["matmul"], MARK, BARRIER, ARRIVAL]))
-    assert "elect.sync" in text and "%r2, 0" in text and "_, [%r3]; }" in text and BARRIER not in text
+    assert "bar.warp.sync -1; elect.sync" in text and "%r2, 0" in text and "_, [%r3]; }" in text and BARRIER not in text
     assert with_fewer_barriers(text) == text
 
 
