@@ -14,6 +14,7 @@ from ..kernels.call import Call, layout_of
 from ..kernels.reference import forward, fused
 from ..torch_private.launch import numerical_settings
 from . import dispatch
+from .cpu_shortcut import CpuShortcut
 from .direct import DirectLaunch, Place, Run
 
 _MAX_SHORTCUTS = 4096  # for each thread. Every step over a growing cache makes one
@@ -38,6 +39,7 @@ class Shortcut(NamedTuple):
     # If the launch needs only the inputs' addresses: their names, and the same shortcut for other places.
     names: Sequence[str] = ()
     from_places: Callable[[Sequence[Place], bool], Run] | None = None
+    keeps_dtypes: bool = False  # whether it would read each input in the dtype of the tensor that it is given
 
 
 def serve(invocation: Invocation) -> tuple[list[Tensor], Shortcut | None]:
@@ -57,8 +59,11 @@ def serve(invocation: Invocation) -> tuple[list[Tensor], Shortcut | None]:
         remember(key, Shortcut(run, names, from_places if launch.given_to_torch.isdisjoint(names) else None))
     elif launch is forward.run and isinstance(call, Call):
         # One that gave way would likely do so again, and torch's kernel would then run twice at each call.
-        by_torch = None if key in shortcuts else fused.shortcut(call, results)
-        remember(key, by_torch and Shortcut(by_torch))
+        if key not in shortcuts and (short := fused.as_a_short_call(call)):
+            from_places = CpuShortcut(call, short, results).from_places
+            remember(key, Shortcut(from_places([*map(Place, names)], False), names, from_places, keeps_dtypes=True))
+        else:
+            remember(key, None)
     return results, shortcuts.get(key)
 
 

@@ -8,6 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_guards: Any = torch._C._dynamo.guards
+# As Inductor's wrappers call them: `(tensor, shape, strides, further offset)` and `(shape, strides, dtype)`.
+reinterpret: Callable[..., Tensor] = _guards._reinterpret_tensor
+empty_on_cpu: Callable[..., Tensor] = _guards._empty_strided_cpu
+
 
 def numerical_settings() -> tuple[Any, ...]:
     """What a plan may depend on, by calls that cost less than the public ones."""
@@ -16,8 +21,7 @@ def numerical_settings() -> tuple[Any, ...]:
 
 def cuda_calls() -> tuple[Callable[[], int], Callable[[int], int], Callable[..., Tensor]]:
     """The current device, a device's current stream, and `empty_strided(shape, strides, dtype)` on the current one."""
-    guards: Any = torch._C._dynamo.guards
-    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, guards._empty_strided_cuda
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, _guards._empty_strided_cuda
 
 
 def operators_are_observed() -> bool:

@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 outside_modes = _disable_current_modes
-cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  # gives the log-sum-exp too
+# It gives the log-sum-exp too. This binding parses its arguments faster than the operator does.
+cpu_attention: Any = torch._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 SDPA_KERNELS = (  # what SDPA dispatches to, and so what a checkpoint policy names
     torch.ops.aten._scaled_dot_product_flash_attention.default,
     torch.ops.aten._scaled_dot_product_efficient_attention.default,
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-    cpu_attention,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 assert_async = torch.ops.aten._assert_async.msg
 assert_metadata = torch.ops.aten._assert_tensor_metadata.default

@@ -13,6 +13,7 @@ import fuseattn
 from dispatchers import changed
 from forms import FORMS, attention
 from fuseattn.kernels.reference import backward, forward, fused
+from fuseattn.runtime import call_sites
 from fuseattn.torch_private import attention as gpu_kernels
 from support import Recording, assert_fuses, assert_like_eager, assert_trains, fused_for_any_length, qkv
 
@@ -162,6 +163,41 @@ def test_a_shortcut_gives_way_for_good_to_a_row_with_no_visible_key(fill):
         with mock.patch.object(fused, "cpu_attention", wraps=fused.cpu_attention) as kernel:
             assert_like_eager(compiled(*args), program, args)
         assert kernel.call_count == launches
+
+
+@pytest.mark.parametrize("tokens_first", [False, True])
+def test_generated_code_takes_the_shortcut_from_the_buffers_of_its_views(tokens_first):
+    def program(packed, bias):
+        q, k, v = packed[8:].unflatten(1, (3, 2, 16)).permute(1, 2, 0, 3)
+        out = (q @ k.mT + bias[3:]).softmax(-1) @ v
+        return out.transpose(0, 1).flatten(1) if tokens_first else out
+
+    compiled = torch.compile(program, backend="fuseattn", options={"strict": True})
+    calls = [(torch.randn(50, 96)[start : start + 48], torch.randn(43, 40)) for start in (0, 0, 0, 1, 2)]
+    with mock.patch.object(call_sites, "serve", wraps=call_sites.serve) as serve:
+        results = [compiled(*args) for args in calls]
+    for got, args in zip(results, calls, strict=True):
+        assert_like_eager(got, program, args)
+    assert 0 < serve.call_count <= 2
+
+
+def test_a_buffer_of_another_dtype_is_read_through_its_view():
+    args, backend, program = qkv(1, 9), Recording(), FORMS["dense"](None, None)[0]
+    torch.compile(program, backend=backend)(*args)
+    call, settings = torch.ops.fuseattn.attention.default.at_call_site, backend.calls("attention")[0].args[3:]
+    operands = [x[:, :, None] for x in args]
+    for _ in range(4):
+        out, _ = call("site", [x.view(torch.uint8) for x in operands], lambda: (*operands, *settings))
+        assert_like_eager(out[:, :, 0], program, args)
+
+
+def test_a_mask_that_hides_nothing_from_a_step_is_left_out():
+    program = attention(lambda s, i, j: s.masked_fill(j < s.shape[-1] - 90, LOWEST))
+    compiled = torch.compile(program, backend=Recording(), dynamic=True)
+    for keys in (89, 90, 90, 91, 91):
+        with mock.patch.object(fused, "cpu_attention", wraps=fused.cpu_attention) as kernel:
+            assert_like_eager(compiled(*(args := qkv(1, keys))), program, args)
+        assert [call.kwargs["attn_mask"] is not None for call in kernel.call_args_list] == [keys > 90]
 
 
 def test_autocast_does_not_reach_into_a_shortcut(the_long_way):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...ir.analysis.affine import Affine, affine_form
 from ...ir.evaluate import Captured, evaluate
-from ...ir.expr import Expr
+from ...ir.expr import Expr, const
 from ...ir.reduction import SoftmaxState
 from ...ir.training import is_core, is_plain_mean
 from ...torch_private.operators import cpu_attention, cpu_attention_backward
@@ -28,6 +28,7 @@ from .blocks import Rows, all_rows, along, cuts, indices_of, operand, store_resu
 _BIAS_ELEMENTS, _BIAS_QUERIES = 2**21, 256  # that are evaluated at once
 _SMALL_CALL = 2**20  # multiply-adds of the first matmul, which take about as long as finding the keys to skip
 _LARGEST_SHORTCUT = 2**24  # multiply-adds, beside which the host's work no longer counts
+_FEW_ROWS = 128  # that Python checks faster than torch does
 _UNDERFLOW = 104.0  # exp(-x) is zero in float32 from here on
 _LARGEST_LSE = 1024.0  # above it, one float32 cannot hold a row's maximum beside the logarithm of its sum
 
@@ -54,7 +55,7 @@ def forward(call: Call) -> Iterator[Rows]:
     """Fills the results, but for the rows that it yields."""
     if form := _form_of(call):
         for part in _parts(call, form, call.dtype):
-            out, lse = _attend(part.q, part.k, part.v, part.bias, form)
+            out, lse = _kernel_for(part.q, part.k, form)(part.q, part.k, part.v, part.bias, form)
             _store(call, part.rows, out, lse)
             limits = _trusted_limits(form, exact=call.spec.row_outputs != () or _reads_max(call))
             if not _are_trusted(lse, limits):
@@ -63,11 +64,16 @@ def forward(call: Call) -> Iterator[Rows]:
         yield all_rows(call)
 
 
-def shortcut(call: Call, results: Sequence[Tensor]) -> Callable[..., list[Tensor] | None] | None:
-    """For inference on a CPU with the very sizes and strides of this call: it takes the operator's tensors.
+class ShortCall(NamedTuple):
+    """Inference that torch's kernel takes whole, and with no copy of an operand."""
 
-    It gives None where a row is suspect, and the call then runs again the long way.
-    """
+    operands: tuple[Tensor, Tensor, Tensor]  # views of the call's, as that kernel takes them
+    # Of such operands, and of the captured tensors. It gives None where a row is suspect.
+    mean_of: Callable[..., Tensor | None]
+
+
+def as_a_short_call(call: Call) -> ShortCall | None:
+    """None unless the host's work would be much of its time."""
     form, sizes = _form_of(call), _sizes_of(call)
     is_mean_alone = is_plain_mean(call.spec) and not call.spec.row_outputs
     is_short = _multiply_adds(call) <= _LARGEST_SHORTCUT
@@ -75,30 +81,35 @@ def shortcut(call: Call, results: Sequence[Tensor]) -> Callable[..., list[Tensor
         return None
     operands = _whole_operands(call, call.dtype)
     if any(x.data_ptr() != given.data_ptr() for x, given in zip(operands, (call.q, call.k, call.v), strict=True)):
-        return None  # one had to be copied
-    q_view, k_view, v_view = ((x.shape, x.stride()) for x in operands)
-    layouts = [(result.shape, result.stride(), result.dtype) for result in results]
+        return None
     device, scalars, limits = call.device, tuple(call.captured.scalars), _trusted_limits(form, exact=False)
+    has_bias, attend = _has_bias(form), _kernel_for(*operands[:2], form)
 
-    def run(q: Tensor, k: Tensor, v: Tensor, _schedule: Tensor | None, *tensors: Tensor) -> list[Tensor] | None:
-        bias = _whole_mask(form, Captured(tensors, scalars), sizes, device)
-        q, k, v = q.as_strided(*q_view), k.as_strided(*k_view), v.as_strided(*v_view)
-        mean, lse = _attend(q, k, v, bias, form)
-        if not _are_trusted(lse, limits):
-            return None
-        out, *empty = (torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype in layouts)
-        return [out.copy_(mean.view_as(out)), *empty]
+    def mean_of(q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor) -> Tensor | None:
+        bias = _whole_mask(form, Captured(tensors, scalars), sizes, device) if has_bias else None
+        mean, lse = attend(q, k, v, bias, form)
+        return mean if _are_trusted(lse, limits) else None
 
-    return run
+    return ShortCall(operands, mean_of)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, form: Affine) -> tuple[Tensor, Tensor]:
+def _kernel_for(q: Tensor, k: Tensor, form: Affine) -> Callable[..., tuple[Tensor, Tensor]]:
     """torch's kernel reads K and V again for each head of a group. Given as one head's queries, they share a pass."""
-    batch, heads, queries, size = q.shape
+    batch, heads, queries, _ = q.shape
     kv_heads, keys = k.shape[1:3]
     is_long_step = queries == 1 and heads > kv_heads and q.numel() * keys > _SMALL_CALL
-    if not is_long_step or form.is_causal or batch * kv_heads < torch.get_num_threads():
-        return cpu_attention(q, k, v, 0.0, form.is_causal, attn_mask=bias, scale=form.scale)
+    return (
+        _by_groups if is_long_step and not form.is_causal and batch * kv_heads >= torch.get_num_threads() else _by_heads
+    )
+
+
+def _by_heads(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, form: Affine) -> tuple[Tensor, Tensor]:
+    return cpu_attention(q, k, v, 0.0, form.is_causal, attn_mask=bias, scale=form.scale)
+
+
+def _by_groups(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, form: Affine) -> tuple[Tensor, Tensor]:
+    batch, heads, _, size = q.shape
+    kv_heads, keys = k.shape[1:3]
     if bias is not None and bias.shape[1] > 1:
         bias = bias.view(len(bias), kv_heads, -1, keys)
     out, lse = cpu_attention(q.reshape(batch, kv_heads, -1, size), k, v, 0.0, False, attn_mask=bias, scale=form.scale)
@@ -111,7 +122,7 @@ def backward(call: Backward) -> bool:
     if not form or call.d_sum is not None or call.d_tensors or not is_plain_mean(site.spec):
         return False
     lse = site.row_out[..., 0] + site.row_out[..., 1].log()
-    if not _are_trusted(lse, _trusted_limits(form, exact=True)):
+    if not _are_trusted(lse.flatten(1, 2), _trusted_limits(form, exact=True)):
         return False
     totals: Sequence[Tensor] = ()
     for part in _parts(site, form, torch.float32):
@@ -144,7 +155,18 @@ def _with_part(totals: Sequence[Tensor], found: Sequence[Tensor], part: _Part, s
 
 def _form_of(call: Call) -> Affine | None:
     is_alike = call.q.shape[4] == call.v.shape[4] and call.q.dtype == call.v.dtype
-    return affine_form(call.spec, call.policy) if is_alike and call.device.type == "cpu" else None
+    form = affine_form(call.spec, call.policy) if is_alike and call.device.type == "cpu" else None
+    return Affine(form.scale, const(0.0)) if form and _has_idle_bias(call, form) else form
+
+
+def _has_idle_bias(call: Call, form: Affine) -> bool:
+    """A causal mask hides nothing from the newest query of a growing cache."""
+    is_one_row = call.q.shape[3] == 1 and form.bias.reads.isdisjoint(("batch", "head", "group"))
+    if not is_one_row or call.captured.tensors or not _has_bias(form):
+        return False
+    return not _shared_mask_over(
+        form.bias, Captured((), tuple(call.captured.scalars)), _sizes_of(call), call.device
+    ).any()
 
 
 def _reads_max(call: Call) -> bool:
@@ -248,6 +270,9 @@ def _trusted_limits(form: Affine, exact: bool) -> _Limits:
 
 
 def _are_trusted(lse: Tensor, limits: _Limits) -> bool:
+    if lse.numel() <= _FEW_ROWS:
+        least, most = limits
+        return all(least < x < most and x != 0 for heads in lse.tolist() for rows in heads for x in rows)
     least, most = (x.item() for x in lse.aminmax())
     return limits.least < least and most < limits.most and (least > 0 or bool(lse.all()))
 
