@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..ir.spec import NARROW_HEAD_SIZE
+from ..ir.spec import NARROW_FLOAT32_SIZE, NARROW_HEAD_SIZE
 
 
 def ceil_div(top: int, bottom: int) -> int:
@@ -59,6 +59,7 @@ class Problem:
     latent: bool = False  # whether the values are part of the keys, and `key_size` counts only the rest
     batch_invariant: bool = False
     deterministic: bool = False  # whether gradients must be summed in a fixed order
+    tf32: bool = False  # whether float32 operands are multiplied in TF32, and not in bfloat16 pieces
     fp8: bool = False  # whether the FP8 kernel is allowed
     on_queries: RowWork | None = None
     on_keys: RowWork | None = None
@@ -68,6 +69,11 @@ class Problem:
     @property
     def is_wide(self) -> bool:
         return not self.latent and max(self.key_size, self.value_size) > NARROW_HEAD_SIZE
+
+    @property
+    def crowds_registers(self) -> bool:
+        """Whether a kernel that holds whole rows of float32 queries spills them."""
+        return self.itemsize == 4 and self.summed_size > NARROW_FLOAT32_SIZE
 
     @property
     def mask_edges(self) -> int:

@@ -14,6 +14,7 @@ from .weights import has_softmax
 MAX_NODES = 200
 MAX_HEAD_SIZE = 1024
 NARROW_HEAD_SIZE = 256  # the most for which one kernel holds a tile's sums beside its scores
+NARROW_FLOAT32_SIZE = 128  # the most for which it holds the pieces of float32 queries without spilling
 MAX_LATENT_SIZES = (512, 128)  # of the values, and of what follows them in the keys
 
 _ROW = {"batch", "head", "group", "query", "scalar", "load"}

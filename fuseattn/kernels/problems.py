@@ -27,6 +27,7 @@ def _forward(call: Call) -> Problem:
     return replace(
         problem,
         tma=suits_tma(call),
+        tf32=itemsize == 4 and call.precision == "tf32",
         is_interpreted=INTERPRETING,
         staged_itemsize=problem.staged_itemsize if can_stage(call) else 0,
         schedule_tile=(call.schedule.rows, call.schedule.keys) if call.schedule else None,

@@ -1,5 +1,7 @@
 """Runs programs with their attention fused, and holds the results against eager's."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -31,6 +33,16 @@ class Recording:
         target = getattr(torch.ops.fuseattn, name).default
         modules = [part for graph in self.graphs for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
         return [node for part in modules for node in part.graph.nodes if node.target is target]
+
+
+@contextlib.contextmanager
+def matmul_precision(precision):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def qkv(queries=37, keys=None, *, batch=2, heads=3, kv_heads=None, size=16, value_size=None, **placement):

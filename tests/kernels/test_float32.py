@@ -17,6 +17,7 @@ triton = pytest.importorskip("triton")
 tl = triton.language
 bf16x6 = pytest.importorskip("fuseattn.kernels.common.bf16x6")
 matmul = pytest.importorskip("fuseattn.kernels.common.matmul")
+wide_rows = pytest.importorskip("fuseattn.kernels.common.wide_rows")
 LARGEST = torch.finfo(torch.float32).max
 
 
@@ -93,6 +94,25 @@ def test_a_mirrored_product_has_the_same_bits_in_any_tile():
     assert torch.equal(products[:32, :32], both_ways(q[:32, :32].contiguous(), k[:32, :32].contiguous())[1])
 
 
+@triton.jit
+def _whole_and_by_chunks(q, k, of_tiles, of_rows, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    row, feature = tl.arange(0, 16)[:, None], tl.arange(0, WIDTH)[None, :]
+    at = row * 16 + tl.arange(0, 16)[None, :]
+    q, k = q + row * SIZE, k + row * SIZE
+    tiles = tl.load(q + feature, feature < SIZE, 0.0), tl.load(k + feature, feature < SIZE, 0.0)
+    tl.store(of_tiles + at, matmul.dot_products(tiles[0], tiles[1], None, "bf16x6"))
+    rows = wide_rows.WideRows(q, row < 16, 1, SIZE), wide_rows.WideRows(k, row < 16, 1, SIZE)
+    tl.store(of_rows + at, matmul.dot_products(rows[0], rows[1], None, "bf16x6"))
+
+
+@pytest.mark.parametrize("size, width", [(136, 256), (256, 256), (320, 512)])
+def test_a_whole_tile_gives_the_wide_kernels_bits(size, width):
+    (q, k), (of_tiles, of_rows) = torch.randn(2, 16, size, device=DEVICE), torch.empty(2, 16, 16, device=DEVICE)
+    _whole_and_by_chunks[(1,)](q, k, of_tiles, of_rows, size, width)
+    assert torch.equal(of_tiles, of_rows)
+    torch.testing.assert_close(of_rows, q @ k.T, rtol=1e-5, atol=1e-4)
+
+
 @on_a_gpu
 def test_infinities_spread_as_in_eager():
     q, k = torch.randn(2, 64, 64, device=DEVICE)
@@ -101,7 +121,7 @@ def test_infinities_spread_as_in_eager():
         torch.testing.assert_close(products, q @ k.T, rtol=1e-5, atol=1e-4, equal_nan=True)
 
 
-@pytest.mark.parametrize("kernel, size", [("portable", 64), ("portable", 40), ("split", 128)])
+@pytest.mark.parametrize("kernel, size", [("portable", 64), ("portable", 40), ("split", 128), ("wide", 160)])
 def test_results_and_gradients_are_as_exact_as_sdpas(kernel, size):
     """Truncated sums would be a bias, which shows where the values have a mean and the keys are many."""
     keys, heads = (96, 1) if INTERPRETING else (4096, 4)

@@ -26,7 +26,7 @@ from forms import (
 from fuseattn.cost.gpus import GPUS
 from fuseattn.kernels import devices
 from fuseattn.passes import planning
-from support import Recording
+from support import Recording, matmul_precision
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 PLANS = {
@@ -64,12 +64,13 @@ class Case:
     pairs: int = 0  # if any, it takes its tiles of keys in pairs, with so many splits of their group
     lazy: bool = False  # whether a Blackwell or portable kernel makes a lazy walk
     tangents: bool = False  # whether the program gives its forward-mode derivative too
+    tf32: bool = False  # whether torch's setting allows it
     gpu: str = ""  # one to plan for, with Hopper's matmuls turned off
 
     def __str__(self):
         words = [self.forward, self.form, "x".join(map(str, self.sizes)), str(self.dtype)[6:], self.layout, self.data]
         words += [f"backward_{self.backward}"] * bool(self.backward) + [self.gpu] * bool(self.gpu)
-        flags = ("learns", "residual", "deterministic", "carries", "pairs", "lazy", "tangents")
+        flags = ("learns", "residual", "deterministic", "carries", "pairs", "lazy", "tangents", "tf32")
         return "-".join(words + [flag for flag in flags if getattr(self, flag)])
 
     def build(self, device):
@@ -115,6 +116,7 @@ class Case:
         pairs = {"pairs_tiles": True, "group_splits": self.pairs, "query_splits": 1} if self.pairs else {}
         with (
             mock.patch.multiple(planning, **choices),
+            matmul_precision("high" if self.tf32 else "highest"),
             _standing_in_for(GPUS[self.gpu]) if self.gpu else contextlib.nullcontext(),
             forcing(PLANS[self.forward], self.rank, **walk) as forward,
             forcing_backward(self.backward, self.carries, **pairs) as backward,
@@ -372,6 +374,20 @@ GROUPS = {
             strict=True,
         )
     ],
+    "backward of mostly empty tiles": [
+        Case("portable", form, heads, lengths, (size, size), dtype, layout, data, backward="hopper")
+        for form, heads, lengths, size, dtype, layout, data in [
+            ("dense", (20, 16, 8), (1, 2100), 128, BF16, "heads_inner", "sink"),
+            ("causal", (2, 8, 8), (5, 9001), 64, F16, "amid_nans", "normal"),
+            ("padded_with_lowest", (12, 16, 4), (31, 700), 256, BF16, "amid_nans", "huge"),
+            ("bias", (12, 16, 16), (17, 1040), 96, F16, "contiguous", "normal"),
+            ("dense", (12, 16, 8), (1301, 3), 64, BF16, "amid_nans", "normal"),
+            ("weights_dropped", (12, 16, 8), (600, 33), 160, BF16, "heads_inner", "sink"),
+            ("padded_with_lowest", (12, 16, 16), (700, 64), 40, F16, "heads_inner", "normal"),
+            ("causal", (60, 16, 8), (49, 49), 128, BF16, "amid_nans", "huge"),
+            ("alibi", (60, 16, 16), (20, 40), 72, BF16, "contiguous", "rising"),
+        ]
+    ],
     "backward of short heads": _crossed(
         Case("hopper", "", (25, 16, 16), backward="hopper", carries=True),
         form=("dense", "padded_with_lowest", "causal", "bias", "weights_dropped"),
@@ -413,6 +429,22 @@ GROUPS = {
             form=("dense", "padded_with_lowest", "documents", "bias", "weights_dropped"),
             sizes=[*_alike(512, 1024, 384), (576, 64)],
         ),
+    ],
+    "wide float32": [
+        *_crossed(
+            Case("wide", "", (2, 8, 4), dtype=F32, backward="wide", learns=True),
+            form=("dense", "causal", "padded_with_lowest", "documents", "bias", "weights_dropped"),
+            sizes=[*_alike(256, 160, 512), (192, 128)],
+            layout=list(LAYOUTS),
+            data=(*_SCORES, "huge"),
+            lengths=_RAGGED,
+            tf32=(False, True),
+        ),
+        # Other kernels must find the wide ones' scores.
+        Case("split", "window", (3, 16, 4), (3, 9001), (256, 256), F32, data="huge", backward="wide"),
+        Case("wide", "causal", (2, 8, 4), sizes=(160, 160), dtype=F32, data="huge", tangents=True),
+        Case("wide", "weights", (2, 4, 2), sizes=(256, 256), dtype=F32, data="huge"),
+        Case("wide", "dense", (16, 8, 4), (1, 2100), (256, 256), F32, "heads_inner"),
     ],
     "relative shift": _crossed(
         Case("staged", "relative_shift", (2, 8, 8)),

@@ -3,9 +3,13 @@
 import triton
 import triton.language as tl
 
+from ...ir import spec
 from ..codegen.helpers import INTERPRETING
 from . import bf16x6
-from .wide_rows import load_features
+from .wide_rows import NARROW_HEAD_SIZE, load_features
+
+_NARROW_FLOAT32_SIZE = tl.constexpr(spec.NARROW_FLOAT32_SIZE)
+_CHUNK_BITS = tl.constexpr(1024)  # of a wide row
 
 
 @triton.jit
@@ -33,19 +37,48 @@ def matmul(left: tl.tensor, factor: tl.tensor, total: tl.tensor, PRECISION: tl.c
 
 
 @triton.jit
-def dot_products(
-    left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, MIRRORED: tl.constexpr = False
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _in_chunks(
+    left: tl.tensor, right: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr, MIRRORED: tl.constexpr
 ) -> tl.tensor:
-    """`total + left @ right.T`, of two tiles or two `WideRows`. A `MIRRORED` K Q^T has the very bits of Q K^T."""
+    """Each chunk's sum is rounded, so tiles must be cut as `WideRows` are to give the wide kernels' bits."""
+    if left.shape[1] > DEPTH:
+        lefts, rights = _halves(left), _halves(right)
+        result = _in_chunks(
+            lefts[1], rights[1], _in_chunks(lefts[0], rights[0], total, DEPTH, MIRRORED), DEPTH, MIRRORED
+        )
+    else:
+        result = bf16x6.product(bf16x6.split(left), bf16x6.transposed(bf16x6.split(right)), total, MIRRORED)
+    return result
+
+
+@triton.jit
+def dot_products(
+    left: tl.tensor,
+    right: tl.tensor,
+    total: tl.tensor,
+    PRECISION: tl.constexpr,
+    MIRRORED: tl.constexpr = False,
+    ANY_ORDER: tl.constexpr = False,
+) -> tl.tensor:
+    """`total + left @ right.T`, of two tiles or two `WideRows`. A `MIRRORED` K Q^T has the very bits of Q K^T.
+
+    `ANY_ORDER` says that no other kernel will compute these products again.
+    """
     if not isinstance(left, tl.tensor):
-        depth: tl.constexpr = 1024 // left.starts.dtype.element_ty.primitive_bitwidth
+        depth: tl.constexpr = _CHUNK_BITS // left.starts.dtype.element_ty.primitive_bitwidth
         result = tl.zeros([left.starts.shape[0], right.starts.shape[0]], tl.float32)
         for first in range(0, left.size, depth):
             result = dot_products(
                 load_features(left, first, depth), load_features(right, first, depth), result, PRECISION
             )
     elif PRECISION == "bf16x6" and left.dtype == tl.float32:
-        result = bf16x6.product(bf16x6.split(left), bf16x6.transposed(bf16x6.split(right)), total, MIRRORED)
+        is_whole: tl.constexpr = left.shape[1] <= (NARROW_HEAD_SIZE if ANY_ORDER else _NARROW_FLOAT32_SIZE)
+        result = _in_chunks(left, right, total, left.shape[1] if is_whole else _CHUNK_BITS // 32, MIRRORED)
     else:
         result = matmul(left, as_multiplied(tl.trans(right), PRECISION), total, PRECISION)
     return result

@@ -22,7 +22,7 @@ _WIDE_BYTES = 208 * 1024  # of the operands and the tiles that the warpgroups ex
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
-    if not takes_hopper(problem, gpu) or problem.keys <= 64 or problem.queries <= 32:
+    if not takes_hopper(problem, gpu) or _leaves_tiles_empty(problem, gpu):
         return
     if config := next(_fitting(problem, gpu), None):
         has_own_kernel = problem.deterministic and not config.dq_in_place
@@ -33,6 +33,17 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[HopperBackwardConfig]:
         if config.dk_dv.owned == 128 and not config.dq_in_place:
             carrying = next(_fitting(problem, gpu, carries=True))
             yield from (one for one in with_splits(carrying, problem) if _carried_sums_are_cached(one, problem, gpu))
+
+
+def _leaves_tiles_empty(problem: Problem, gpu: Gpu) -> bool:
+    """So empty that the portable kernels, whose tiles shrink to the lengths, were measured to be faster."""
+    size, longest = max(problem.key_size, problem.value_size), max(problem.queries, problem.keys)
+    if size > 64:
+        return longest <= 32
+    has_few_keys = (longest if size > 32 else problem.keys) <= 64
+    has_few_queries = problem.queries < (16 if size > 32 else 33)
+    fills_gpu = problem.heads * problem.group >= gpu.multiprocessors  # as the portable kernel for dQ needs
+    return has_few_keys or (has_few_queries and fills_gpu)
 
 
 def _is_triangular(problem: Problem) -> bool:
@@ -100,7 +111,15 @@ def estimate(config: HopperBackwardConfig, problem: Problem, gpu: Gpu) -> Estima
     """With what dQ takes besides: its sums are zeroed, read back and narrowed, or it has a kernel of its own."""
     found = backward_estimate(config, problem, gpu, _ATTAINED_RATE, straggling=_straggling(config, problem, gpu))
     summing = 0 if config.dq_in_place else 2.5 * _float32_bytes(problem) / gpu.bandwidth + LAUNCH_SECONDS
-    return replace(found, seconds=found.seconds + (found.seconds / 2 if config.dq else summing))
+    seconds = found.seconds + (found.seconds / 2 if config.dq else summing)
+    return replace(found, seconds=seconds, slowdown=_slowdown(problem))
+
+
+def _slowdown(problem: Problem) -> float:
+    """Heads above 128 take as long as those of 256. Short items cost less than the estimate says."""
+    if max(problem.key_size, problem.value_size) > 128:
+        return 512 / (problem.key_size + problem.value_size)
+    return 0.5 if min(problem.queries, problem.keys) <= 128 else 1
 
 
 HOPPER_BACKWARD = Family("hopper", "backward", candidates, estimate, launch_plan)

@@ -6,7 +6,7 @@ import math
 
 from ....cost.gpus import Gpu
 from ....cost.problem import Problem
-from ....cost.roofline import ASSUMED_DENSITY, Execution
+from ....cost.roofline import ASSUMED_DENSITY, DOCUMENTS_DENSITY, Execution
 from ....cost.steps import overlapped, prologue_and_epilogue_seconds
 from .config import HopperConfig
 
@@ -16,7 +16,6 @@ _TMA_SPEEDUP = 3.0  # from the L2 cache, over HBM
 LAZY_FLOPS, EXACT_FLOPS, _MASKED_FLOPS = 33, 48, 56
 _VOTING_FLOPS = {2: 2100, 3: 3200}  # for each row of a tile, to compare documents' labels. Three warpgroups spill
 # The tile is chosen for short documents. Other families get no such hope, since on long ones they would lose most.
-_DOCUMENTS_DENSITY = 0.2
 _LOADER_SLOWDOWN = {"tma": 1.0, "copy": 1.15, "compute": 1.55}
 _EXPOSED = {"softmax": 0.66, "first": 0.66, "none": 1.46}  # how much of its matmuls' time a warpgroup waits, by overlap
 _DRAINING_SECONDS = 0.2e-6  # between items that do not overlap
@@ -43,7 +42,7 @@ def execution(config: HopperConfig, problem: Problem, gpu: Gpu, softmax_flops: f
         packed_queries=64,
         persistent=config.resident,
         edge_keys=edge_keys,
-        assumed_density=_DOCUMENTS_DENSITY if problem.packs_documents else ASSUMED_DENSITY,
+        assumed_density=DOCUMENTS_DENSITY if problem.packs_documents else ASSUMED_DENSITY,
         l2_speedup=_TMA_SPEEDUP,
         key_itemsize=config.itemsize,
     )

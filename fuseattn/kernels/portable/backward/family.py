@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ....cost.gpus import Gpu
 from ....cost.problem import Problem
@@ -13,6 +14,7 @@ from .config import PortableBackwardConfig, dk_dv_tiling, dq_tiling, joint_tilin
 from .plan import launch_plan
 
 _ATTAINED_RATE = 0.35
+_HALF_SLOWDOWN, _TF32_SLOWDOWN, _SINGLE_SLOWDOWN = 1.4, 5.6, 8.7  # with the kernel for dQ
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableBackwardConfig]:
@@ -24,7 +26,9 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableBackwardConfig]:
 
 
 def estimate(config: PortableBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:
-    return backward_estimate(config, problem, gpu, _ATTAINED_RATE, config.passes)
+    slowdown = _HALF_SLOWDOWN if problem.itemsize == 2 else _TF32_SLOWDOWN if problem.tf32 else _SINGLE_SLOWDOWN
+    padding = row_width(problem) / (problem.key_size + problem.value_size)
+    return replace(backward_estimate(config, problem, gpu, _ATTAINED_RATE, config.passes), slowdown=slowdown * padding)
 
 
 # Its estimate leaves out the kernel for dQ, so it cannot be compared with another family's.

@@ -15,6 +15,7 @@ _SPLIT_FLOPS = 12  # to make the pieces of one float32
 _LAZY_SAVING = 6  # for each score
 
 _MMA_RATE = 0.7  # of the nominal one
+_SPILLING = 2.6  # the slowdown for each 256 float32 features, whose pieces crowd the registers
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,12 @@ class PortableConfig:
         fixed = max(self.rows, 32) * 900 / gpu.single_flops
         on_keys = row_seconds(problem.on_keys, self.keys * problem.key_size, gpu)
         on_values = row_seconds(problem.on_values, self.keys * problem.value_size, gpu)
-        return (overlapped(1.5, matmuls, softmax) + fixed) * gpu.multiprocessors + on_keys + on_values
+        crowding = power_of_two(problem.summed_size) // (512 if problem.tf32 else 256) * problem.crowds_registers
+        return (
+            (overlapped(1.5, matmuls, softmax) + fixed) * _SPILLING**crowding * gpu.multiprocessors
+            + on_keys
+            + on_values
+        )
 
     def _step_from_registers(self, problem: Problem, gpu: Gpu) -> float:
         """Fitted to an H100 with WGMMA turned off, where loading the operands hardly overlaps the matmuls."""

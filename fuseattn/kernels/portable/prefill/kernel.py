@@ -141,7 +141,7 @@ def sweep(
                 site.v, v, v_first, keys, captured, site.v_piece, site.v_in_float16, tiles.value_size, guard
             )
             values = as_factor(v_tile, tiles.precision)
-        dots = dot_products(q, k_tile, None, tiles.precision)
+        dots = dot_products(q, k_tile, None, tiles.precision, ANY_ORDER=not site.has_row_outputs)
         if latent:
             dots = dot_products(work.q.for_values, v_tile, dots, tiles.precision)
         if site.k_scaled != "":

@@ -28,9 +28,9 @@ class Matmul(NamedTuple):
         return 8 if self.rows * self.columns >= 128 * 128 else 4
 
     def fits(self, problem: Problem, gpu: Gpu) -> bool:
-        """float32 also has its pieces, which take six bytes for each element."""
+        """Full float32 also has its pieces, which take six bytes for each element."""
         elements = self.depth * (self.rows + self.columns)
-        shared = elements * (self.stages * problem.itemsize + 6 * (problem.itemsize == 4))
+        shared = elements * (self.stages * problem.itemsize + 6 * (problem.itemsize == 4 and not problem.tf32))
         return fits_shared_memory(shared + self.stages * self.rows * 4 + RESERVED_BYTES, gpu)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ....cost.gpus import Gpu
 from ....cost.limits import fits_schedule
@@ -21,26 +22,40 @@ def _deepest(rows: int, columns: int, problem: Problem, gpu: Gpu, depths: Sequen
     return next((matmul for matmul in options if matmul.fits(problem, gpu)), None)
 
 
-def _side(problem: Problem) -> int:
-    return 256 // problem.itemsize
+class _Sides(NamedTuple):
+    scores: int
+    values: Sequence[int]  # features of the result for each program
+    products: Sequence[int]  # features of a gradient, best first
+
+
+def _sides(problem: Problem) -> _Sides:
+    if problem.itemsize == 2:
+        return _Sides(128, (256, 128), (128,))
+    return _Sides(128, (64,), (64,)) if problem.tf32 else _Sides(64, (128, 64), (128, 64))
+
+
+def _takes(problem: Problem) -> bool:
+    return problem.is_wide or (problem.crowds_registers and not problem.latent)
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[WideConfig]:
     """They read Q, K and V as they are stored."""
-    if not problem.is_wide or problem.on_queries or problem.on_keys or problem.on_values:
+    if not _takes(problem) or problem.on_queries or problem.on_keys or problem.on_values:
         return
-    side = _side(problem)
+    side, widths, _ = _sides(problem)
     rows = min(side, power_of_two(problem.queries))
     if fits_schedule(problem, rows, side) and (scores := _deepest(rows, side, problem, gpu)):
-        for width in dict.fromkeys(min(width, power_of_two(problem.value_size)) for width in (2 * side, side)):
+        for width in dict.fromkeys(min(width, power_of_two(problem.value_size)) for width in widths):
             if values := _deepest(rows, width, problem, gpu, (4, 3, 2)):
                 yield WideConfig(scores, values)
 
 
 def backward_candidates(problem: Problem, gpu: Gpu) -> Iterator[WideBackwardConfig]:
-    if problem.is_wide and (matmul := _deepest(_side(problem), _side(problem), problem, gpu)):
-        tiling = Tiling(matmul.rows, matmul.depth, matmul.warps, matmul.stages)
-        yield WideBackwardConfig(tiling, tiling, scores=matmul, products=matmul)
+    side, _, widths = _sides(problem)
+    if _takes(problem) and (scores := _deepest(side, side, problem, gpu)):
+        tiling = Tiling(scores.rows, scores.depth, scores.warps, scores.stages)
+        products = next(filter(None, (_deepest(side, width, problem, gpu) for width in widths)))
+        yield WideBackwardConfig(tiling, tiling, scores=scores, products=products)
 
 
 def _visited(problem: Problem, tile: Matmul) -> int:
@@ -74,6 +89,7 @@ def estimate(config: WideConfig, problem: Problem, gpu: Gpu) -> Estimate:
         Tile(scores.rows, scores.columns),
         f"tiles of {scores.rows} x {scores.columns}, weights stored for {items * scores.rows:,} queries at a time",
         score_crossings=2,
+        slowdown=0.7 if problem.tf32 else 1,
     )
 
 
@@ -88,6 +104,7 @@ def backward_estimate(config: WideBackwardConfig, problem: Problem, gpu: Gpu) ->
         Tile(tile.rows, tile.columns),
         f"tiles of {tile.rows} x {tile.columns}",
         score_crossings=5,
+        slowdown=1.4 if problem.itemsize == 2 else 1,
     )
 
 
