@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-TIMED = "attention", "models", "default_mode", "forms", "serving", "sharded", "fp8", "softmax", "shared_maximum"
-SCRIPTS = (*TIMED, "packaged", "other_gpus", "cost_model", "sinks", "memory", "loss_curve", "compile_time", "chart")
+TIMED = "attention", "models", "default_mode", "forms", "gain", "serving", "sharded", "fp8", "softmax"
+TIMED += "shared_maximum", "packaged", "other_gpus", "cost_model"
+SCRIPTS = (*TIMED, "sinks", "memory", "loss_curve", "compile_time", "chart")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -160,6 +160,12 @@ def run_once(number, name):
     contender(form, program, name)(*args)
 
 
+def check(results, expected, what):
+    for got, want in zip(results, expected, strict=True):
+        if not (error := (got.float() - want).norm() / want.float().norm()) <= 3e-2:
+            raise ValueError(f"{what} is off by {error:.3g}")
+
+
 def measure(form):
     torch.compiler.reset()
     program, args = form.build(*form.shape)
@@ -167,9 +173,7 @@ def measure(form):
     calls = {name: contender(form, program, name) for name in CONTENDERS}
     for name, call in calls.items():
         try:
-            for got, want in zip(call(*args), expected, strict=True):
-                if not (error := (got.float() - want).norm() / want.float().norm()) <= 3e-2:
-                    raise ValueError(f"{name} is off by {error:.3g} on {form.name}")
+            check(call(*args), expected, f"{name} on {form.name}")
             graphs[name] = timing.captured(call, [args])
         except Exception:
             traceback.print_exc()

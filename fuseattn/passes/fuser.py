@@ -26,6 +26,7 @@ from .match.matcher import match
 from .match.parts import check_whole, may_be_joined
 from .match.result import Match, NoMatch
 from .planning import Hardware, Planner
+from .profit import Profit
 from .rewrite.splice import Choice, Site, Splicer
 from .trace import locate
 from .trace.refusal import Refusal, other_columns
@@ -56,6 +57,7 @@ class Fuser:
     ) -> None:
         self._trace, self._sizes, self._splicer, self._traffic = trace, sizes, splicer, traffic
         self._outline, self._options, self._hardware = outline, options, hardware
+        self._profit = Profit(traffic, sum(candidate.has_softmax for candidate in candidates) or 1)
         # By each second matmul:
         self._next_step = {one.second.result: then.second.result.step for one, then in itertools.pairwise(candidates)}
         self._siblings: dict[Value, list[Candidate]] = {}  # the others that read its softmax, if all can be fused
@@ -81,7 +83,7 @@ class Fuser:
             return
         for candidate, matched in zip(group, matches, strict=True):
             try:
-                self._check_gain(matched, self._planner(candidate))
+                self._profit.check_traffic(matched, self._planner(candidate))
             except Refusal as refusal:
                 self._no_gain[candidate.second.result] = refusal
         if self._no_gain.keys().isdisjoint(others):
@@ -103,7 +105,7 @@ class Fuser:
             return []
         planner, matches = self._planner(candidate), self._as_parts(group)
         for found in matches:
-            self._check_gain(found, planner)
+            self._profit.check_traffic(found, planner)
         parts = [Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch=False) for found in matches]
         self._splicer.splice(*map(self._site_of, parts))
         return parts
@@ -132,13 +134,18 @@ class Fuser:
             raise Refusal("torch's context parallelism runs it")
         if first.sharding.sequence:
             follow_global_sizes()
-        self._check_gain(plain, planner)
+        self._profit.check_traffic(plain, planner)
         # Without our kernels, torch runs its own attention best, and Inductor the elementwise work.
         has_no_kernels = self._options.is_for_inductor and not self._hardware.runs_kernels(plain.attentions[0].device)
         defers = has_no_kernels and not self._hardware.is_pretended
         is_left_to_torch = has_no_kernels and not first.sharding.sequence and self._suits_torch(candidate)
 
+        is_alone = candidate.second.result not in self._shares_weights
+        is_timed = is_alone and not (_is_torchs(candidate) or candidate.second.result.step.has_tangents)
+
         def splice(found: Match) -> Fused:
+            if is_timed:
+                self._profit.check_time(found, planner)
             fused = Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch)
             if not (defers and is_left_to_torch):
                 self._splicer.splice(self._site_of(fused))
@@ -173,14 +180,6 @@ class Fuser:
     def _planner(self, candidate: Candidate) -> Planner:
         allows_tf32, has_tangents = not _is_torchs(candidate), candidate.second.result.step.has_tangents
         return Planner(self._sizes, self._options, self._hardware, allows_tf32, has_tangents)
-
-    def _check_gain(self, found: Match, planner: Planner) -> None:
-        eager_bytes = self._traffic.eager_bytes(found.region | found.bypassed)
-        for attention in found.attentions:
-            # Eager too reads an operand that arrives broadcast once for each head, though it is stored only once.
-            operands = [operand.view.value for operand in attention.operands]
-            repeats = sum(self._traffic.broadcast_bytes(x) - self._traffic.stored_bytes(x) for x in operands)
-            planner.check_gain(attention, eager_bytes + repeats)
 
     def _with_cache_loads(self, plain: Match, longer: Match, planner: Planner) -> Match:
         """A cache that is written to before the epilogue ends can be read in place only without that epilogue."""

@@ -29,7 +29,7 @@ from .rewrite.splice import Splicer
 from .trace import locate, subgraphs
 from .trace.jagged import as_varlen
 from .trace.probe import probe
-from .trace.refusal import RUNS_AS_WRITTEN, RUNS_IN_TORCH, Refusal
+from .trace.refusal import RUNS_AS_WRITTEN, RUNS_IN_TORCH, NoGain, Refusal
 from .trace.sizes import Sizes
 from .trace.values import Step, Trace, Value
 from .traffic.traffic import Traffic
@@ -195,7 +195,7 @@ class _Rewrite:
         return outcomes
 
     def _declined(self, candidate: Candidate, refusal: Refusal) -> list[Outcome]:
-        if not locate.is_torch_attention(candidate.normalisers[0].step.node):
+        if not (isinstance(refusal, NoGain) or locate.is_torch_attention(candidate.normalisers[0].step.node)):
             if all(is_lookalike(self.outline, softmax) for softmax in candidate.normalisers):
                 return []
             refusal = listing.structural_cause(self.outline, candidate.normalisers[0]) or refusal

@@ -11,7 +11,6 @@ from ..cost.decisions import (
     FEW_QUERIES,
     pays_to_absorb,
     pays_to_average_values,
-    pays_to_fuse,
     pays_to_keep_residual,
     pays_to_read_in_place,
 )
@@ -29,7 +28,7 @@ from ..ir.policy import Policy
 from ..options import Options
 from .match.result import Attention
 from .rewrite.splice import Choice
-from .trace.refusal import RUNS_AS_WRITTEN, Refusal
+from .trace.refusal import Refusal
 from .trace.sizes import Sizes
 
 _DIVISIBLE_TILE = (128, 128)  # a schedule that any kernel can follow
@@ -81,7 +80,7 @@ class Planner:
         return is_plain and self.hardware.plans_kernels(attention.device) and may_hide_rows_by_padding(attention.spec)
 
     def _plan(self, attention: Attention) -> tuple[Choice, Estimate, Problem]:
-        problem, gpu = self._problem(attention), self.hardware.gpu_of(attention.device)
+        problem, gpu = self.problem_of(attention), self.hardware.gpu_of(attention.device)
         if (estimate := self._fastest(attention)) is None:
             raise no_kernel_fits(self.options.variant, gpu)
         has_kernels = self.hardware.plans_kernels(attention.device)
@@ -127,23 +126,14 @@ class Planner:
         absorbed, apart = self._fastest(wider), self._fastest(plain)
         if absorbed is None or apart is None:
             return False
-        return pays_to_absorb(self._problem(wider), absorbed, apart, stored_bytes, self.hardware.gpu_of(plain.device))
+        return pays_to_absorb(self.problem_of(wider), absorbed, apart, stored_bytes, self.hardware.gpu_of(plain.device))
 
     def reads_in_place(self, wider: Attention, plain: Attention) -> bool:
         """`wider` reads a cache, of which `plain` is given copies."""
         in_place, gathered = self._fastest(wider), self._fastest(plain)
         if self.options.batch_invariant or in_place is None or gathered is None:
             return True
-        return pays_to_read_in_place(self._problem(plain), in_place, gathered, self.hardware.gpu_of(plain.device))
-
-    def check_gain(self, attention: Attention, eager_bytes: int) -> None:
-        problem = self._problem(attention)
-        if not attention.sharding.sequence and not pays_to_fuse(
-            problem, eager_bytes, self.hardware.gpu_of(attention.device)
-        ):
-            times = (problem.query_bytes + problem.key_bytes) / eager_bytes
-            reason = f"fusing would not gain: a kernel would move {times:.0f} times the bytes that eager does"
-            raise Refusal(reason, f"its keys or values would be repeated for each query or head, so {RUNS_AS_WRITTEN}")
+        return pays_to_read_in_place(self.problem_of(plain), in_place, gathered, self.hardware.gpu_of(plain.device))
 
     def variant_of(self, attention: Attention) -> str | None:
         """None where no kernel can compute the operands. Before sm_89, Triton has no conversion from e4m3."""
@@ -154,16 +144,16 @@ class Planner:
 
     def _fastest(self, attention: Attention) -> Estimate | None:
         return self.hardware.fastest(
-            self._problem(attention), self.hardware.gpu_of(attention.device), self.options.variant
+            self.problem_of(attention), self.hardware.gpu_of(attention.device), self.options.variant
         )
 
-    def _problem(self, attention: Attention) -> Problem:
+    def problem_of(self, attention: Attention) -> Problem:
         batch, heads, group, queries, keys, key_size, value_size = (
             self.sizes.example(attention.axes.size(name))
             for name in ("batch", "head", "group", "query", "key", "summed", "feature")
         )
         fp8 = self.options.fp8_prefill and not attention.trains
-        return describe(
+        problem = describe(
             attention.spec,
             Policy(batch_invariant=self.options.batch_invariant, fp8=fp8),
             (batch, heads, group, queries, key_size),
@@ -171,3 +161,5 @@ class Planner:
             max(dtype.itemsize for dtype in attention.dtypes),
             [self.sizes.example(scalar) for scalar in attention.slots.scalars],
         )
+        is_tf32 = self.allows_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return replace(problem, tf32=True) if is_tf32 and problem.itemsize == 4 else problem

@@ -201,6 +201,8 @@ def sites_of(program, *shapes, dtype=torch.bfloat16):
 def test_values_that_differ_for_each_query_fuse_only_where_that_costs_nothing(program):
     large = sites_of(program, *[(1, 12, 384, 16)] * 3, (1, 384, 384, 128))
     assert not any(site.fused for site in large) and large[-1].reason.startswith("fusing would not gain")
+    strict = torch.compile(program, backend="fuseattn", options={"strict": True})
+    assert all(site.fused for site in sites_of(strict, *[(1, 12, 384, 16)] * 3, (1, 384, 384, 128)))
     assert all(site.fused for site in sites_of(program, *[(1, 2, 24, 16)] * 3, (1, 24, 24, 16)))
 
 

@@ -30,6 +30,13 @@ class Refusal(Exception):
         self.reason, self.hint, self.culprit, self.warn = reason, hint, culprit, warn
 
 
+class NoGain(Refusal):
+    """Of a site that matched, and so is attention whatever it looks like."""
+
+    def __init__(self, reason: str, hint: str) -> None:
+        super().__init__(f"fusing would not gain: {reason}", hint)
+
+
 def mixed_grad_modes(value: Value) -> Refusal:
     reason = "gradients are off for its result, but a statistic of its scores needs them"
     return Refusal(reason, "compute the whole attention with gradients on, and detach its result", value)
