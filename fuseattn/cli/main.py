@@ -182,9 +182,9 @@ def report(
     with _without_collection():
         from .report import checked_options, print_report
 
-        ours = checked_options(options | {"strict": True} if strict else options)
+        ours = checked_options(options)
         findings = print_report(request, ours, gpu, show, plot, ranks, as_json)
-    return int(ours.strict and not all(finding.site.fused or finding.is_excluded for finding in findings))
+    return int((strict or ours.strict) and not all(finding.site.fused or finding.is_excluded for finding in findings))
 
 
 @_command

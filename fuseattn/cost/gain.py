@@ -14,7 +14,8 @@ from .roofline import ASSUMED_DENSITY, DOCUMENTS_DENSITY, Estimate
 from .steps import overlapped
 
 _GIB = 2**30
-_MOST_TRANSIENT, _MOST_SAVED, _MOST_SAVED_BY_A_GRAPH = 4 * _GIB, _GIB, 16 * _GIB  # bytes of scores
+_MOST_TRANSIENT, _MOST_SAVED = 4 * _GIB, 16 * _GIB  # bytes of scores: at one site, and at all of a model's
+_LEAST_SITES = 32  # of a model, since a graph may be only one of its layers
 _TOLERATED_LOSS = 1.04  # since fusing still saves memory
 _HOST_SECONDS = 30e-6  # that Inductor takes to launch two matmuls and a softmax
 _OVERLAP = 1.5
@@ -29,7 +30,7 @@ _LAUNCHES_SECONDS = 6e-6  # of two matmuls and what lies between them
 
 def most_stored_scores(problem: Problem, trains: bool, sites: int) -> int:
     """Beyond so many at one site of a graph, the memory counts for more than the time."""
-    return (min(_MOST_SAVED, _MOST_SAVED_BY_A_GRAPH // sites) if trains else _MOST_TRANSIENT) // problem.itemsize
+    return (_MOST_SAVED // max(sites, _LEAST_SITES) if trains else _MOST_TRANSIENT) // problem.itemsize
 
 
 def with_likely_density(problem: Problem) -> Problem:
@@ -45,7 +46,7 @@ def fused_seconds(problem: Problem, forward: Estimate, backward: Estimate | None
     transfer = (problem.query_bytes + problem.key_bytes) / gpu.bandwidth
     # A forward kernel that stores no scores has all of its traffic in its estimate.
     passes = [(forward, _OURS_FORWARD * bool(forward.score_crossings)), (backward, _OURS_BACKWARD)]
-    return sum(overlapped(_OVERLAP, x.seconds * x.slowdown, count * transfer) for x, count in passes if x)
+    return sum(overlapped(_OVERLAP, x.seconds * x.correction, count * transfer) for x, count in passes if x)
 
 
 def unfused_seconds(problem: Problem, trains: bool, further_bytes: int, gpu: Gpu) -> float:

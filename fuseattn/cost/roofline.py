@@ -15,7 +15,7 @@ from .steps import L2_SPEEDUP, MEMORY_LATENCY
 LAUNCH_SECONDS = 2e-6
 ATTAINED_BANDWIDTH = 0.92
 ASSUMED_DENSITY = 0.6  # of a mask that depends on data, though one row may still visit every key
-DOCUMENTS_DENSITY = 0.2
+DOCUMENTS_DENSITY = 0.2  # only the Hopper kernel is planned for it, since on long documents the others would lose most
 
 
 class Tile(NamedTuple):
@@ -38,7 +38,7 @@ class Estimate:
     has_plain_softmax: bool = True  # whether it makes no lazy walk, and takes no cubic for an exponential
     score_passes: int = 1  # how often its kernels compute each score
     score_crossings: int = 0  # how often they write or read one in HBM
-    slowdown: float = 1.0  # the measured time of the pass's arithmetic over `seconds`, which need only rank plans
+    correction: float = 1.0  # the measured time of the pass's arithmetic over `seconds`, which need only rank plans
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .spec import SpecError
 
+STEP_QUERIES = 8  # the most in a step of generation
 VARIANTS = ("prefill", "decode")
 
 

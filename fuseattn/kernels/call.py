@@ -18,12 +18,11 @@ from ..cost.problem import power_of_two
 from ..ir.analysis.masks import Mask
 from ..ir.evaluate import Captured
 from ..ir.expr import INDEX_LIMIT, walk
-from ..ir.policy import Policy
+from ..ir.policy import STEP_QUERIES, Policy
 from ..ir.spec import Spec
 from ..ir.training import is_core
 from .devices import INTERPRETING
 
-_STEP_QUERIES = 8  # the most in a step of generation
 _LEAST_PLANNED_KEYS = 256
 
 
@@ -58,7 +57,7 @@ class Call:
     @property
     def dynamic_kv_len(self) -> bool:
         """Whether it is a step over a growing cache. One decode plan then serves a range of lengths."""
-        return self.policy.dynamic_kv_len and self.q.shape[3] <= _STEP_QUERIES
+        return self.policy.dynamic_kv_len and self.q.shape[3] <= STEP_QUERIES
 
     @property
     def variant(self) -> str | None:
@@ -168,7 +167,7 @@ class Scan:
     @property
     def dynamic_kv_len(self) -> bool:
         """Whether one plan serves all lengths that have as many tiles."""
-        return self.lengths[0] <= _STEP_QUERIES and _has_dynamic_keys(self.mask)
+        return self.lengths[0] <= STEP_QUERIES and _has_dynamic_keys(self.mask)
 
     def bindings(self) -> dict[str, Any]:
         return {"table": self.table, "keys": self.lengths[1], **_captured_bindings(self.captured)}

@@ -57,7 +57,7 @@ class Fuser:
     ) -> None:
         self._trace, self._sizes, self._splicer, self._traffic = trace, sizes, splicer, traffic
         self._outline, self._options, self._hardware = outline, options, hardware
-        self._profit = Profit(traffic, sum(candidate.has_softmax for candidate in candidates) or 1)
+        self._profit = Profit(traffic, candidates)
         # By each second matmul:
         self._next_step = {one.second.result: then.second.result.step for one, then in itertools.pairwise(candidates)}
         self._siblings: dict[Value, list[Candidate]] = {}  # the others that read its softmax, if all can be fused
@@ -144,9 +144,10 @@ class Fuser:
         is_timed = is_alone and not (_is_torchs(candidate) or candidate.second.result.step.has_tangents)
 
         def splice(found: Match) -> Fused:
-            if is_timed:
-                self._profit.check_time(found, planner)
             fused = Fused(found, [*map(planner.plan, found.attentions)], is_left_to_torch)
+            if is_timed:
+                choice, _, _ = fused.plans[0]
+                self._profit.check_time(found, choice.policy, planner)
             if not (defers and is_left_to_torch):
                 self._splicer.splice(self._site_of(fused))
             return fused

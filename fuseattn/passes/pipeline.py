@@ -140,7 +140,7 @@ class _Rewrite:
         try:
             return self._fused(candidate)
         except Refusal as refusal:
-            if candidate.has_softmax:
+            if candidate.has_softmax or isinstance(refusal, NoGain):
                 return self._declined(candidate, refusal)
             # Nothing shows that it is attention, so it is no site.
             source = locate.source_line(candidate.normalisers[0].step.node)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..cost import gain
 from ..cost.decisions import pays_to_fuse
+from ..ir.policy import STEP_QUERIES, Policy
+from .match.contractions import Candidate
 from .match.result import Match
 from .planning import Planner
 from .trace.refusal import RUNS_AS_WRITTEN, NoGain
@@ -16,7 +19,7 @@ from .traffic.traffic import Traffic
 @dataclass(frozen=True)
 class Profit:
     traffic: Traffic
-    sites: int  # that the graph may have
+    candidates: Sequence[Candidate]  # of the graph
 
     def check_traffic(self, found: Match, planner: Planner) -> None:
         if planner.options.strict:
@@ -33,7 +36,7 @@ class Profit:
                 hint = f"its keys or values would be repeated for each query or head, so {RUNS_AS_WRITTEN}"
                 raise NoGain(f"a kernel would move {times:.0f} times the bytes that eager does", hint)
 
-    def check_time(self, found: Match, planner: Planner) -> None:
+    def check_time(self, found: Match, policy: Policy, planner: Planner) -> None:
         """For a site that Inductor would compile as it is written, with no other reader of its weights."""
         attention, options, hardware = found.attentions[0], planner.options, planner.hardware
         gpu, problem = hardware.gpu_of(attention.device), gain.with_likely_density(planner.problem_of(attention))
@@ -42,14 +45,16 @@ class Profit:
         is_modelled = gpu.capability == (9, 0) and hardware.plans_kernels(attention.device)
         if is_asked_for or not (options.is_for_inductor and is_plain and is_modelled):
             return
-        if (forward := hardware.fastest(problem, gpu, None)) is None:
+        is_step = policy.dynamic_kv_len and problem.queries <= STEP_QUERIES
+        if (forward := hardware.fastest(problem, gpu, "decode" if is_step else None)) is None:
             return
         backward = hardware.fastest(problem, gpu, "backward") if attention.trains else None
         fused = gain.fused_seconds(problem, forward, backward, gpu)
         unfused = gain.unfused_seconds(problem, attention.trains, self._further_bytes(found), gpu)
         scores = product(map(attention.axes.size, ("batch", "head", "group", "query", "key")))
-        most = gain.most_stored_scores(problem, attention.trains, self.sites)
-        if gain.loses(fused, unfused, attention.trains) and planner.sizes.assume_at_most(scores, most):
+        sites = sum(one.has_softmax == problem.has_softmax for one in self.candidates)
+        most = gain.most_stored_scores(problem, attention.trains, sites)
+        if gain.loses(fused, unfused, attention.trains) and planner.sizes.prefer_at_most(scores, most):
             reason = (
                 f"the kernels would take about {fused / unfused:.1f} times as long as matmuls that store the scores"
             )

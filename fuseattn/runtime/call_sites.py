@@ -61,7 +61,7 @@ def _from_bases(
 ) -> Run | None:
     if not (shortcut and shortcut.from_places):
         return None
-    if shortcut.keeps_dtypes and any(x.dtype != base.dtype for x, base in zip(tensors, bases, strict=True)):
+    if shortcut.needs_same_dtypes and any(x.dtype != base.dtype for x, base in zip(tensors, bases, strict=True)):
         return None
     names = {id(x): name for name, x in zip(shortcut.names, invocation.inputs, strict=True) if x is not None}
     places = [

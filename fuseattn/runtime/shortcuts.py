@@ -39,7 +39,7 @@ class Shortcut(NamedTuple):
     # If the launch needs only the inputs' addresses: their names, and the same shortcut for other places.
     names: Sequence[str] = ()
     from_places: Callable[[Sequence[Place], bool], Run] | None = None
-    keeps_dtypes: bool = False  # whether it would read each input in the dtype of the tensor that it is given
+    needs_same_dtypes: bool = False  # whether each input must have the dtype of the buffer that it lies in
 
 
 def serve(invocation: Invocation) -> tuple[list[Tensor], Shortcut | None]:
@@ -61,7 +61,9 @@ def serve(invocation: Invocation) -> tuple[list[Tensor], Shortcut | None]:
         # One that gave way would likely do so again, and torch's kernel would then run twice at each call.
         if key not in shortcuts and (short := fused.as_a_short_call(call)):
             from_places = CpuShortcut(call, short, results).from_places
-            remember(key, Shortcut(from_places([*map(Place, names)], False), names, from_places, keeps_dtypes=True))
+            remember(
+                key, Shortcut(from_places([*map(Place, names)], False), names, from_places, needs_same_dtypes=True)
+            )
         else:
             remember(key, None)
     return results, shortcuts.get(key)

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv as ShapeEnv
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 from torch.fx.experimental.symbolic_shapes import guard_scalar as guard_scalar
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
 from torch.utils._sympy.interp import sympy_interp
@@ -46,6 +47,12 @@ def size_hint(shape_env: ShapeEnv, expr: sympy.Basic) -> sympy.Basic:
 
 def is_statically_true(shape_env: ShapeEnv, condition: sympy.Basic) -> bool:
     return shape_env._maybe_evaluate_static(condition) is sympy.true
+
+
+def has_declared_ranges(shape_env: ShapeEnv) -> bool:
+    """As `mark_dynamic` with bounds gives. A guard that narrows one fails the compile."""
+    contexts = (fake.symbolic_context for fake in shape_env.tracked_fakes or ())
+    return any(isinstance(x, StrictMinMaxConstraint) for one in contexts for x in getattr(one, "constraint_sizes", ()))
 
 
 def emit_size(graph: fx.Graph, size: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node]) -> Any:

@@ -99,7 +99,11 @@ def test_one_tile_past_a_wave_costs_a_wave():
 def test_every_problem_has_a_plan_that_fits(problem, gpu, variant):
     plan = ranked(problem, gpu, variant)[0]
     assert variant in (None, plan.family.variant) and plan.estimate.variant == plan.family.variant
-    assert plan.config.shared_bytes(problem) <= gpu.shared_bytes and plan.estimate.seconds > 0
+    assert plan.estimate.seconds > 0
+    if plan.family.name == "wide":
+        assert plan.config.scores.fits(problem, gpu) and plan.config.values.fits(problem, gpu)
+    else:
+        assert plan.config.shared_bytes(problem) <= gpu.shared_bytes
 
 
 def test_the_backward_pass_pairs_causal_tiles_of_grouped_heads_where_the_pairs_fill_their_rounds():
@@ -153,3 +157,21 @@ def test_a_window_in_decode_reads_only_its_keys():
     windowed = replace(DECODE, density=256 / DECODE.keys)
     assert choose(windowed, H100).hbm_bytes == DECODE.query_bytes + 8 * 256 * 2 * 128 * 2
     assert choose(replace(PREFILL, density=0.5), H100).hbm_bytes == PREFILL.query_bytes + PREFILL.key_bytes
+
+
+@pytest.mark.parametrize(
+    "heads, queries, keys, size, itemsize, family",
+    [
+        (32, 1024, 1024, 256, 4, "wide"),
+        (32, 1024, 1024, 128, 4, "portable"),
+        (1, 65536, 64, 256, 4, "portable"),  # the wide kernels would leave the GPU idle
+        (4096, 8, 8, 256, 4, "portable"),
+        (2048, 64, 64, 128, 2, "hopper"),
+        (8, 24, 65536, 32, 2, "hopper"),  # the portable kernel for dQ would have eight programs
+        (2048, 1, 197, 64, 2, "portable"),
+        (4096, 16, 16, 256, 2, "portable"),
+    ],
+)
+def test_the_backward_family(heads, queries, keys, size, itemsize, family):
+    problem = Problem(heads, 1, queries, keys, size, size, itemsize)
+    assert ranked(problem, H100, "backward")[0].family.name == family

@@ -82,17 +82,23 @@ def test_the_copies_that_matmuls_need_count_against_them():
 
 
 def test_large_matrices_are_not_stored_for_the_sake_of_time():
-    assert is_fused(dense, operands((1, 1, 32768, 32768, 512)))
+    assert is_fused(dense, operands((2, 1, 16384, 16384, 512)))
 
 
-@pytest.mark.parametrize("layers, fused", [(16, False), (17, True)])
-def test_nor_are_those_of_many_layers(layers, fused):
+def sigmoid(q, k, v):
+    return scores(q, k).sigmoid() @ v
+
+
+@pytest.mark.parametrize("program", [dense, sigmoid])
+@pytest.mark.parametrize("layers, fused", [(32, False), (33, True)])
+def test_nor_are_those_of_many_layers(program, layers, fused):
     def model(q, k, v):
         for _ in range(layers):
-            q = dense(q, k, v)
+            q = program(q, k, v)
         return q
 
-    sites = fuseattn.explain(model, *operands((2, 1, 16384, 16384, 512))).sites
+    with matmul_precision("high"):
+        sites = fuseattn.explain(model, *operands((2, 16, 2048, 2048, 128), F32)).sites
     assert [site.fused for site in sites] == [fused] * layers
 
 
@@ -103,6 +109,16 @@ def test_a_dynamic_length_that_outgrows_the_limit_is_fused():
         for length in (4096, 5000, 40000):
             compiled(*operands((2, 1, length, length, 512)))
     assert [site.fused for site in backend.sites] == [False, True]
+
+
+@pytest.mark.parametrize("bounds, fused", [({"min": 2, "max": 8}, False), ({"min": 2, "max": 64}, True)])
+def test_a_declared_range_is_not_narrowed(bounds, fused):
+    backend, args = Recording(is_for_inductor=True), operands(VAE)
+    for x in args:
+        torch._dynamo.mark_dynamic(x, 0, **bounds)
+    with changed(gpu_of=lambda _: GPUS["H100"], runs_kernels=lambda _: True):
+        torch.compile(dense, backend=backend)(*args)
+    assert [site.fused for site in backend.sites] == [fused]
 
 
 def test_a_cpu_keeps_the_operator_and_a_declined_site_keeps_its_result():

@@ -441,7 +441,7 @@ GROUPS = {
             tf32=(False, True),
         ),
         # Other kernels must find the wide ones' scores.
-        Case("split", "window", (3, 16, 4), (3, 9001), (256, 256), F32, data="huge", backward="wide"),
+        Case("split", "window", (3, 16, 4), (20, 9001), (256, 256), F32, data="huge", backward="wide"),
         Case("wide", "causal", (2, 8, 4), sizes=(160, 160), dtype=F32, data="huge", tangents=True),
         Case("wide", "weights", (2, 4, 2), sizes=(256, 256), dtype=F32, data="huge"),
         Case("wide", "dense", (16, 8, 4), (1, 2100), (256, 256), F32, "heads_inner"),

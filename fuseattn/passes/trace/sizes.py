@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from ...torch_private.dynamo import guards_are_checked
-from ...torch_private.sizes import ShapeEnv, is_statically_true, size_hint
+from ...torch_private.sizes import ShapeEnv, has_declared_ranges, is_statically_true, size_hint
 from .refusal import Refusal
 from .values import Size
 
@@ -82,6 +82,11 @@ class Sizes:
             return False
         assert self._env is not None
         return bool(self._env.evaluate_expr(sympy.Le(left, right)))
+
+    def prefer_at_most(self, left: Size, right: Size) -> bool:
+        """As `assume_at_most`, for a guard that is not worth the risk of narrowing a range that the user declared."""
+        is_declared = self._env is not None and has_declared_ranges(self._env)
+        return self.at_most(left, right) if is_declared else self.assume_at_most(left, right)
 
     def decide_at_most(self, left: Size, right: Size) -> bool:
         """As `assume_at_most`, but a negative answer is guarded too. Refuses the site if neither can be."""

@@ -112,10 +112,10 @@ def estimate(config: HopperBackwardConfig, problem: Problem, gpu: Gpu) -> Estima
     found = backward_estimate(config, problem, gpu, _ATTAINED_RATE, straggling=_straggling(config, problem, gpu))
     summing = 0 if config.dq_in_place else 2.5 * _float32_bytes(problem) / gpu.bandwidth + LAUNCH_SECONDS
     seconds = found.seconds + (found.seconds / 2 if config.dq else summing)
-    return replace(found, seconds=seconds, slowdown=_slowdown(problem))
+    return replace(found, seconds=seconds, correction=_correction(problem))
 
 
-def _slowdown(problem: Problem) -> float:
+def _correction(problem: Problem) -> float:
     """Heads above 128 take as long as those of 256. Short items cost less than the estimate says."""
     if max(problem.key_size, problem.value_size) > 128:
         return 512 / (problem.key_size + problem.value_size)

@@ -15,7 +15,6 @@ _TMA_SPEEDUP = 3.0  # from the L2 cache, over HBM
 # That a warpgroup takes the time of, for each score:
 LAZY_FLOPS, EXACT_FLOPS, _MASKED_FLOPS = 33, 48, 56
 _VOTING_FLOPS = {2: 2100, 3: 3200}  # for each row of a tile, to compare documents' labels. Three warpgroups spill
-# The tile is chosen for short documents. Other families get no such hope, since on long ones they would lose most.
 _LOADER_SLOWDOWN = {"tma": 1.0, "copy": 1.15, "compute": 1.55}
 _EXPOSED = {"softmax": 0.66, "first": 0.66, "none": 1.46}  # how much of its matmuls' time a warpgroup waits, by overlap
 _DRAINING_SECONDS = 0.2e-6  # between items that do not overlap

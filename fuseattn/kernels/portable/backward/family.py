@@ -14,7 +14,7 @@ from .config import PortableBackwardConfig, dk_dv_tiling, dq_tiling, joint_tilin
 from .plan import launch_plan
 
 _ATTAINED_RATE = 0.35
-_HALF_SLOWDOWN, _TF32_SLOWDOWN, _SINGLE_SLOWDOWN = 1.4, 5.6, 8.7  # with the kernel for dQ
+_HALF_CORRECTION, _TF32_CORRECTION, _SINGLE_CORRECTION = 1.4, 5.6, 8.7  # with the kernel for dQ
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableBackwardConfig]:
@@ -26,9 +26,11 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[PortableBackwardConfig]:
 
 
 def estimate(config: PortableBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:
-    slowdown = _HALF_SLOWDOWN if problem.itemsize == 2 else _TF32_SLOWDOWN if problem.tf32 else _SINGLE_SLOWDOWN
+    correction = _HALF_CORRECTION if problem.itemsize == 2 else _TF32_CORRECTION if problem.tf32 else _SINGLE_CORRECTION
     padding = row_width(problem) / (problem.key_size + problem.value_size)
-    return replace(backward_estimate(config, problem, gpu, _ATTAINED_RATE, config.passes), slowdown=slowdown * padding)
+    return replace(
+        backward_estimate(config, problem, gpu, _ATTAINED_RATE, config.passes), correction=correction * padding
+    )
 
 
 # Its estimate leaves out the kernel for dQ, so it cannot be compared with another family's.

@@ -71,7 +71,8 @@ class PortableConfig:
         fixed = max(self.rows, 32) * 900 / gpu.single_flops
         on_keys = row_seconds(problem.on_keys, self.keys * problem.key_size, gpu)
         on_values = row_seconds(problem.on_values, self.keys * problem.value_size, gpu)
-        crowding = power_of_two(problem.summed_size) // (512 if problem.tf32 else 256) * problem.crowds_registers
+        width = power_of_two(max(problem.key_size, problem.value_size))
+        crowding = width // (512 if problem.tf32 else 256) * problem.crowds_registers
         return (
             (overlapped(1.5, matmuls, softmax) + fixed) * _SPILLING**crowding * gpu.multiprocessors
             + on_keys

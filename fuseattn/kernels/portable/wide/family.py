@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from ...family import Family
 from . import backward_plan, plan
 from .config import Matmul, WideBackwardConfig, WideConfig, launches
 
-_ATTAINED_RATE = 0.5  # not fitted
+_ATTAINED_RATE = 0.5
+_LEAST_BUSY_SHARE = 0.25  # below it, the portable backward kernels make up for their spills
 
 
 def _deepest(rows: int, columns: int, problem: Problem, gpu: Gpu, depths: Sequence[int] = (3, 2)) -> Matmul | None:
@@ -52,10 +54,22 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[WideConfig]:
 
 def backward_candidates(problem: Problem, gpu: Gpu) -> Iterator[WideBackwardConfig]:
     side, _, widths = _sides(problem)
-    if _takes(problem) and (scores := _deepest(side, side, problem, gpu)):
+    is_needed = problem.is_wide or (_takes(problem) and _busy_share(problem, side, gpu) >= _LEAST_BUSY_SHARE)
+    if is_needed and (scores := _deepest(side, side, problem, gpu)):
         tiling = Tiling(scores.rows, scores.depth, scores.warps, scores.stages)
         products = next(filter(None, (_deepest(side, width, problem, gpu) for width in widths)))
         yield WideBackwardConfig(tiling, tiling, scores=scores, products=products)
+
+
+def _key_programs(problem: Problem, side: int) -> int:
+    """For dK and dV, whose queries are not split."""
+    return problem.heads * ceil_div(problem.keys, side) * ceil_div(problem.key_size + problem.value_size, 128)
+
+
+def _busy_share(problem: Problem, side: int, gpu: Gpu) -> float:
+    """Of the tiles, and of the GPU, in the backward pass."""
+    filled = math.prod(n / (ceil_div(n, side) * side) for n in (problem.queries, problem.keys))
+    return filled * min(1, _key_programs(problem, side) / gpu.multiprocessors)
 
 
 def _visited(problem: Problem, tile: Matmul) -> int:
@@ -89,22 +103,24 @@ def estimate(config: WideConfig, problem: Problem, gpu: Gpu) -> Estimate:
         Tile(scores.rows, scores.columns),
         f"tiles of {scores.rows} x {scores.columns}, weights stored for {items * scores.rows:,} queries at a time",
         score_crossings=2,
-        slowdown=0.7 if problem.tf32 else 1,
+        correction=0.7 if problem.tf32 else 1,
     )
 
 
 def backward_estimate(config: WideBackwardConfig, problem: Problem, gpu: Gpu) -> Estimate:
     tile, visited = config.scores, _visited(problem, config.scores)
-    flops = 2 * visited * (3 * problem.key_size + 2 * problem.value_size)
+    each_feature = 2 * visited
+    by_keys = each_feature * (problem.key_size + problem.value_size), _key_programs(problem, tile.rows)
+    others = each_feature * (2 * problem.key_size + problem.value_size), gpu.multiprocessors
     return Estimate(
         "backward",
-        _seconds(flops, gpu.multiprocessors, tile, problem, gpu),
+        sum(_seconds(flops, programs, tile, problem, gpu) for flops, programs in (by_keys, others)),
         3 * (problem.query_bytes + problem.key_bytes) + 5 * visited * problem.itemsize,
         peak_flops(problem, gpu),
         Tile(tile.rows, tile.columns),
         f"tiles of {tile.rows} x {tile.columns}",
         score_crossings=5,
-        slowdown=1.4 if problem.itemsize == 2 else 1,
+        correction=1.4 if problem.itemsize == 2 else 1,
     )
 
 
