@@ -103,7 +103,7 @@ def test_every_problem_has_a_plan_that_fits(problem, gpu, variant):
     if plan.family.name == "wide":
         assert plan.config.scores.fits(problem, gpu) and plan.config.values.fits(problem, gpu)
     else:
-        assert plan.config.shared_bytes(problem) <= gpu.shared_bytes
+        assert plan.config.shared_bytes(problem, *[gpu] * (plan.family.name == "blackwell")) <= gpu.shared_bytes
 
 
 def test_the_backward_pass_pairs_causal_tiles_of_grouped_heads_where_the_pairs_fill_their_rounds():
