@@ -25,6 +25,7 @@ _OURS_FORWARD, _OURS_BACKWARD = 0.8, 4.0  # of the operands and the result
 _MATMULS, _MISALIGNED_MATMULS = 1.2, 2.6  # of those, and of the scores written and read
 _SOFTMAX, _SOFTMAX_IN_TRAINING = 2.3, 5.9  # of the scores
 _HALF_RATE, _TF32_RATE, _SINGLE_RATE = 0.82, 0.37, 0.7  # cuBLAS's shares: of the 16-bit rate twice, then of float32's
+_LEAST_HEAD_SECONDS = 0.7e-6  # of a multiprocessor, for the two matmuls of one head, however small
 _LAUNCHES_SECONDS = 6e-6  # of two matmuls and what lies between them
 
 
@@ -58,6 +59,7 @@ def unfused_seconds(problem: Problem, trains: bool, further_bytes: int, gpu: Gpu
     tile = 16 if is_single else 64
     features = _padded(problem.summed_size, tile) + _padded(problem.value_size, tile)
     arithmetic = 2 * heads * _padded(problem.queries, tile) * _padded(problem.keys, 64) * features / rate
+    arithmetic = max(arithmetic, heads * _LEAST_HEAD_SECONDS / gpu.multiprocessors)
     score_bytes = heads * problem.queries * problem.keys * problem.itemsize
     moved = problem.query_bytes + problem.key_bytes * (1 if problem.latent else problem.group) + 2 * score_bytes
     transfers = _MISALIGNED_MATMULS if problem.keys * problem.itemsize % 16 else _MATMULS

@@ -47,6 +47,7 @@ def is_fused(program, args, **options):
         (dense, (8, 8, 1024, 1024, 128), F32, "high", True, False),
         (causal, (8, 12, 1024, 1024, 64), F32, "high", True, True),
         (dense, (4, 8, 1024, 1024, 256), F32, "highest", True, True),
+        (dense, (4096, 8, 6, 6, 32), F32, "highest", True, True),  # cuBLAS pays for each matrix
         (dense, (2, 2, 70, 70, 512), F32, "high", True, True),  # the host's time decides
     ],
 )
